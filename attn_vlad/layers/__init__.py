@@ -1,0 +1,24 @@
+"""The `nn.Module`s. They need torch alone."""
+
+from .attention import ChannelAttention, SpatialAttention
+from .attn_vlad import AttnVLAD
+from .global_pools import AveragePool, GeM
+from .netvlad import VLAD, ActionVLAD, Explanation, GhostVLAD, NetVLAD, State
+from .non_local import NonLocalCorrelation
+from .whitening import Whitening
+
+__all__ = [
+    "VLAD",
+    "ActionVLAD",
+    "AttnVLAD",
+    "AveragePool",
+    "ChannelAttention",
+    "Explanation",
+    "GeM",
+    "GhostVLAD",
+    "NetVLAD",
+    "NonLocalCorrelation",
+    "SpatialAttention",
+    "State",
+    "Whitening",
+]

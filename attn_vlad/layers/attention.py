@@ -1,0 +1,95 @@
+"""The spatial and channel gates. Both start at exactly 1 and stay between 0 and 2."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from .. import ops
+from ..ops import reference
+from .inputs import Descriptors, Layout, check_count, check_layout, flatten
+
+
+class SpatialAttention(nn.Module):
+    """One weight per position: s_n = 2·sigmoid(u·L2(x_n) + b).
+
+    A following `NetVLAD` undoes the gate with its input L2. Pass it `weights=module.gate(x)` instead, or build it
+    with `normalize_input=False`.
+    """
+
+    def __init__(self, dim: int, *, normalize_input: bool = True, layout: Layout = "auto") -> None:
+        super().__init__()
+        check_count("dim", dim)
+        check_layout(layout)
+        self.dim, self.normalize_input, self.layout = dim, normalize_input, layout
+        self.score = _zero_linear(dim, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x times its gate, in the shape of x."""
+        given = flatten(x, self.dim, self.layout)
+        return x * given.unflatten(self._gate(given.x))
+
+    def gate(self, x: Tensor) -> Tensor:
+        """The weights, in the shape of x without D."""
+        given = flatten(x, self.dim, self.layout)
+        return given.unflatten(self._gate(given.x)[..., 0])
+
+    def _gate(self, x: Tensor) -> Tensor:
+        with ops.full_precision(x):
+            descriptors = x.to(ops.wide(x.dtype))
+            descriptors = reference.unit(descriptors) if self.normalize_input else descriptors
+            return reference.gate(_apply(self.score, descriptors)).to(x.dtype)
+
+
+class ChannelAttention(nn.Module):
+    """One weight per sample and channel: g = 2·sigmoid(MLP(mean of x over its positions))."""
+
+    def __init__(self, dim: int, *, reduction: int = 16, layout: Layout = "auto") -> None:
+        super().__init__()
+        check_count("dim", dim)
+        check_count("reduction", reduction)
+        check_layout(layout)
+        self.dim, self.layout = dim, layout
+        hidden = max(8, dim // reduction)
+        self.squeeze = nn.Linear(dim, hidden)
+        self.excite = _zero_linear(hidden, dim)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x times its gate, in the shape of x. Masked positions stay out of the mean."""
+        given = flatten(x, self.dim, self.layout, mask)
+        return given.unflatten(given.x * self.gate(x, mask)[:, None])
+
+    def gate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The weights [B,D]."""
+        given = flatten(x, self.dim, self.layout, mask)
+        with ops.full_precision(x):
+            return self.wide_gate(given, ops.choose_backend("auto", x)).to(x.dtype)
+
+    def wide_gate(self, given: Descriptors, backend: str) -> Tensor:
+        """The weights [B,D] in float32 or wider. Call it with autocast off."""
+        mean = masked_mean(given.x, given.mask, backend)
+        return reference.gate(_apply(self.excite, _apply(self.squeeze, mean).relu()))
+
+
+def masked_mean(x: Tensor, mask: Tensor | None, backend: str) -> Tensor:
+    """The mean [B,D] of x [B,N,D] over the positions that `mask` [B,N] keeps, or 0 if there are none."""
+    dtype = ops.wide(x.dtype)
+    if mask is None:
+        # Sums accumulate in float32 anyway, and naming a dtype copies x; only a float16 result could overflow.
+        total = x.sum(1, dtype=dtype if x.dtype == torch.float16 or backend == "reference" else None)
+        return total.to(dtype) / torch.sym_max(x.shape[1], 1)
+    # A single cluster takes every position whole, and the op skips masked values without a copy of x.
+    operands = ops.Operands(x, x.new_zeros(1, x.shape[2], dtype=dtype), mask=mask)
+    result = ops.aggregate(operands, ops.Options(clusters=1, normalize=False), backend)
+    return result.sums[:, 0] / result.mass.clamp_min(1)
+
+
+def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
+    """`layer(x)` in the dtype of x."""
+    return linear(x, layer.weight.to(x.dtype), layer.bias.to(x.dtype))

@@ -1,0 +1,174 @@
+"""AttnVLAD: NetVLAD with spatial and channel attention and a non-local branch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import reference
+from .attention import ChannelAttention, SpatialAttention
+from .inputs import Descriptors, check_choice
+from .netvlad import VLAD, Explanation, State
+from .non_local import Affinity, NonLocalCorrelation
+from .vocabulary import principal_axes
+
+_BRANCH_WEIGHTS = {"dot": 0.25, "softmax": 0.5, "covariance": 1.0}
+
+
+class AttnVLAD(VLAD):
+    """Gated NetVLAD, followed by K² values for each "dot" or "softmax" branch and d² for "covariance".
+
+    Args:
+        attention: which gates to learn. They start at exactly 1.
+        non_local: one form of `NonLocalCorrelation`, several, or None.
+        non_local_dim: d, the width of the branches' projections. By default 64, or D if that is less.
+        non_local_weight: λ, the length of a branch beside the unit-length VLAD vector: one number, or one per form.
+            By default 0.25 for "dot", 0.5 for "softmax" and 1 for "covariance".
+        spatial_target: whether the spatial gate scales a position's "assignment" or its "descriptor".
+        options: those of `VLAD`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_clusters: int = 64,
+        attention: Literal["both", "spatial", "channel"] | None = "both",
+        non_local: Affinity | Sequence[Affinity] | None = "dot",
+        *,
+        non_local_dim: int | None = None,
+        non_local_weight: float | Mapping[str, float] | None = None,
+        spatial_target: Literal["assignment", "descriptor"] = "assignment",
+        **options: Any,
+    ) -> None:
+        super().__init__(dim, num_clusters, **options)
+        check_choice("attention", attention, ("both", "spatial", "channel", None))
+        check_choice("spatial_target", spatial_target, ("assignment", "descriptor"))
+        forms = list(non_local) if isinstance(non_local, list | tuple) else [] if non_local is None else [non_local]
+        if len(set(forms)) < len(forms):
+            raise ValueError(f"expected each non-local form once, got {forms}")
+        self.attention, self.spatial_target = attention, spatial_target
+        shared: dict[str, Any] = {"normalize_input": self.normalize_input, "layout": self.layout}
+        self.spatial = SpatialAttention(dim, **shared) if attention in ("both", "spatial") else None
+        self.channel = ChannelAttention(dim, layout=self.layout) if attention in ("both", "channel") else None
+        self.branches = nn.ModuleList(
+            NonLocalCorrelation(dim, form, non_local_dim=non_local_dim, **shared) for form in forms
+        )
+        self.non_local_weight = _branch_weights(forms, non_local_weight)
+
+    @classmethod
+    def from_netvlad(cls, layer: VLAD, **options: Any) -> Self:
+        """A layer that starts from a copy of `layer`: its first K·D values are `layer`'s, divided by √(1+λ²)."""
+        if not isinstance(layer, VLAD) or isinstance(layer, AttnVLAD):
+            raise TypeError(f"expected a NetVLAD, GhostVLAD or ActionVLAD, got {type(layer).__name__}")
+        upgraded = cls(layer.dim, **layer.options | options).to(layer.centroids).train(layer.training)
+        upgraded.load_state_dict(upgraded.state_dict() | layer.state_dict())
+        return upgraded
+
+    @property
+    def out_features(self) -> int:
+        sides = (b.non_local_dim if b.affinity == "covariance" else self.num_clusters for b in self._branches)
+        return super().out_features + sum(side**2 for side in sides)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {
+            "attention": self.attention,
+            "non_local": [branch.affinity for branch in self._branches],
+            "non_local_dim": next((branch.non_local_dim for branch in self._branches), None),
+            "non_local_weight": dict(self.non_local_weight),
+            "spatial_target": self.spatial_target,
+        }
+
+    @property
+    def _branches(self) -> list[NonLocalCorrelation]:
+        return [branch for branch in self.branches if isinstance(branch, NonLocalCorrelation)]
+
+    def _aggregate(self, given: Descriptors, backend: str, explain: bool) -> tuple[State, Explanation | None]:
+        # The spatial gate and the projections of each position are further rows of the assignment's weight.
+        operands = self._operands(given)
+        dtype = operands.weight.dtype
+        positional = [branch for branch in self._branches if branch.affinity != "dot"]
+        rows = [operands.weight]
+        if self.spatial is not None:
+            rows.append(self.spatial.score.weight.to(dtype))
+            operands = operands._replace(gate_bias=self.spatial.score.bias.to(dtype))
+        rows += [branch.projection.to(dtype) for branch in positional]
+        operands = operands._replace(
+            weight=torch.cat(rows) if len(rows) > 1 else rows[0],
+            channel_gate=None if self.channel is None else self.channel.wide_gate(given, backend),
+        )
+        gate_descriptors, keep_positions = self.spatial_target == "descriptor", explain or len(positional) > 0
+        options = ops.Options(self.num_clusters, self.num_ghosts, self.normalize_input, gate_descriptors, keep_positions)
+        result = ops.aggregate(operands, options, backend)
+        state = State(result.sums, result.mass, {}, given.x.dtype)
+        if not keep_positions:
+            return state, None
+
+        gate = reference.spatial_gate(result.scores, operands, options)
+        needs_assignments = explain or "softmax" in self.non_local_weight
+        assignments = reference.assign(result.scores, operands, options) if needs_assignments else None
+        start = options.choices + (gate is not None)
+        for branch in positional:
+            projected = result.scores[:, start : start + branch.projection.shape[0]]
+            start += branch.projection.shape[0]
+            if branch.affinity == "covariance":
+                factors = [result.norms, gate, given.weights]
+            else:
+                factors = [gate if gate_descriptors else None]
+            if (factor := reference.multiply(*factors)) is not None:
+                projected = projected * factor[:, None]
+            state.correlations[branch.affinity] = branch.from_positions(projected, assignments, given.mask, backend)
+        if not explain:
+            return state, None
+
+        assert assignments is not None
+        correlations = {branch.affinity: self._correlation(branch, state) for branch in self._branches}
+        covariance = correlations.pop("covariance", None)
+        return state, Explanation(
+            given.unflatten(assignments.transpose(1, 2)),
+            None if gate is None else given.unflatten(gate),
+            operands.channel_gate,
+            next(iter(correlations.values()), None),
+            covariance,
+        )
+
+    def _correlation(self, branch: NonLocalCorrelation, state: State) -> Tensor:
+        return branch.from_sums(state.sums) if branch.affinity == "dot" else state.correlations[branch.affinity]
+
+    def _tail(self, state: State) -> Tensor | None:
+        parts = [
+            self.non_local_weight[branch.affinity] * branch.describe(self._correlation(branch, state))
+            for branch in self._branches
+        ]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0] if parts else None
+
+    def _gated(self, given: Descriptors) -> Tensor:
+        if self.channel is None:
+            return given.x
+        with ops.full_precision(given.x):
+            return given.x * self.channel.wide_gate(given, ops.choose_backend("auto", given.x))[:, None]
+
+    def _check_streams(self) -> None:
+        if self.channel is not None or "softmax" in self.non_local_weight:
+            raise ValueError(
+                'the channel gate and the "softmax" branch need all positions at once; to feed a layer in pieces, '
+                'build it with attention="spatial" or None, and with the "dot" or "covariance" branch'
+            )
+
+    def _init_branches(self, sample: Tensor, descriptors: Tensor) -> None:
+        for branch in self._branches:
+            rows = sample if branch.affinity == "covariance" else descriptors
+            branch.set_axes(principal_axes(rows, branch.non_local_dim))
+
+
+def _branch_weights(forms: list, given: float | Mapping[str, float] | None) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        given = {} if given is None else dict.fromkeys(forms, given)
+    for form, weight in given.items():
+        check_choice("each key of non_local_weight", form, forms)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"expected a finite non_local_weight of at least 0, got {weight}")
+    return {form: float(given.get(form, _BRANCH_WEIGHTS[form])) for form in forms}

@@ -1,0 +1,46 @@
+"""Average and generalised-mean pooling, with the calling convention of the VLAD layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .attention import masked_mean
+from .inputs import Layout, check_layout, flatten
+
+
+class AveragePool(nn.Module):
+    """The mean [B,D] over all unmasked positions."""
+
+    def __init__(self, dim: int, *, layout: Layout = "auto") -> None:
+        super().__init__()
+        check_layout(layout)
+        self.dim, self.out_features, self.layout = dim, dim, layout
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"layout": self.layout}
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        given = flatten(x, self.dim, self.layout, mask)
+        with ops.full_precision(x):
+            return self._pool(given.x, given.mask).to(x.dtype)
+
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return masked_mean(x, mask, ops.choose_backend("auto", x))
+
+
+class GeM(AveragePool):
+    """The generalised mean (Radenović et al., 2018) with a learnt exponent. It ignores negative values."""
+
+    def __init__(self, dim: int, *, layout: Layout = "auto") -> None:
+        super().__init__(dim, layout=layout)
+        self.exponent = nn.Parameter(torch.tensor([3.0]))
+
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = x.to(ops.wide(x.dtype))
+        if mask is not None:
+            x = torch.where(mask[..., None], x, 0)
+        exponent = self.exponent.to(x.dtype)
+        return super()._pool(x.clamp_min(1e-6).pow(exponent), mask).clamp_min(1e-30).pow(1 / exponent)

@@ -1,0 +1,250 @@
+"""NetVLAD, its ghost and video variants, and all that AttnVLAD shares with them."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import reference
+from . import vocabulary
+from .inputs import Batches, Descriptors, Layout, check_count, check_layout, each_batch, flatten
+
+
+class Explanation(NamedTuple):
+    """What a layer did with one input. Parts that the layer lacks are None."""
+
+    assignments: Tensor
+    """In the layout of x, with K in the place of D. Gates, weights and the mask are included."""
+    spatial_gate: Tensor | None = None
+    """In the shape of x without D."""
+    channel_gate: Tensor | None = None
+    """[B,D]"""
+    correlation: Tensor | None = None
+    """Z [B,K,K] of the first of the "dot" and "softmax" branches."""
+    covariance: Tensor | None = None
+    """[B,d,d]"""
+
+
+class State(NamedTuple):
+    """Sums over the positions seen so far. Its size does not depend on their number."""
+
+    sums: Tensor  # [B,K,D]
+    mass: Tensor  # [B,K]
+    correlations: dict[str, Tensor]
+    dtype: torch.dtype
+
+
+class VLAD(nn.Module):
+    """The base of all VLAD layers: softly assigned residuals, normalised per cluster and then as a whole.
+
+    Args:
+        dim: D, the channels of one local descriptor.
+        num_clusters: K.
+        num_ghosts: G, clusters that take part in the softmax and are then dropped.
+        alpha: the sharpness that the assignment starts with. By default `init_from_data` derives it.
+        bias: whether the assignment has a bias. Without one, it compares directions only.
+        eps: a cluster whose residual is shorter than this fades out instead of being scaled to unit length.
+        normalize_input: L2-normalise each descriptor first.
+        layout: "auto" reads [B,N,D], [B,D,H,W] and [B,D,T,H,W] by rank. "channels_first" reads any [B,D,...],
+            and "channels_last" any [B,...,D].
+        backend: "reference", "torch" (fused), "triton", or "auto".
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_clusters: int = 64,
+        *,
+        num_ghosts: int = 0,
+        alpha: float | None = None,
+        bias: bool = True,
+        eps: float = 1e-6,
+        normalize_input: bool = True,
+        layout: Layout = "auto",
+        backend: ops.Backend = "auto",
+    ) -> None:
+        super().__init__()
+        check_count("dim", dim)
+        check_count("num_clusters", num_clusters)
+        check_count("num_ghosts", num_ghosts, least=0)
+        check_layout(layout)
+        ops.check_backend(backend)
+        if alpha is not None and not 0 < alpha < math.inf:
+            raise ValueError(f"expected a positive, finite alpha, got {alpha}")
+        if not 1e-18 <= eps < math.inf:
+            raise ValueError(f"expected an eps of at least 1e-18, whose square float32 can hold, got {eps}")
+        self.dim, self.num_clusters, self.num_ghosts = int(dim), int(num_clusters), int(num_ghosts)
+        self.alpha, self.eps, self.normalize_input = alpha, eps, normalize_input
+        self.layout, self.backend = layout, backend
+        self.centroids = nn.Parameter(torch.empty(num_clusters, dim))
+        self.assign = nn.Linear(dim, num_clusters + num_ghosts, bias=bias)
+        self._set_centres(nn.functional.normalize(torch.randn(num_clusters + num_ghosts, dim)), self._fallback_alpha)
+
+    @property
+    def out_features(self) -> int:
+        return self.num_clusters * self.dim
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that, with `dim`, build a layer like this one."""
+        names = ("num_clusters", "num_ghosts", "alpha", "eps", "normalize_input", "layout", "backend")
+        return {name: getattr(self, name) for name in names} | {"bias": self.assign.bias is not None}
+
+    @property
+    def has_random_centroids(self) -> bool:
+        """Whether the centroids are still the constructor's: neither initialised from data, trained nor loaded."""
+        centroids, weight = self.centroids.detach().float(), self.assign.weight.detach().float()
+        start, _ = vocabulary.assignment_weights(centroids, self.assign.bias is not None)
+        tolerance = max(1e-5, 4 * torch.finfo(self.centroids.dtype).eps)
+        return bool(((centroids.norm(dim=1) - 1).abs() < tolerance).all()) and torch.allclose(
+            weight[: self.num_clusters], self._fallback_alpha * start, rtol=tolerance, atol=tolerance
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """The unit-length descriptor [B, out_features] in the dtype of x, cluster by cluster (K-major).
+
+        `mask` (bool, True = use) and `weights` (one factor per position) have the shape of x without D, or a
+        leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
+        """
+        given, backend = self._read(x, mask, weights)
+        with ops.full_precision(x):
+            return self._finish(self._aggregate(given, backend, explain=False)[0], backend)
+
+    def accumulate(
+        self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None, *, state: State | None = None
+    ) -> State:
+        """Add one more piece of each sample, such as a video's next frames, to `state`. `finish` ends the stream."""
+        self._check_streams()
+        given, backend = self._read(x, mask, weights)
+        with ops.full_precision(x):
+            new, _ = self._aggregate(given, backend, explain=False)
+        if state is None:
+            return new
+        if state.sums.shape != new.sums.shape:
+            raise ValueError(f"expected a piece that gives [B,K,D] = {list(state.sums.shape)}, got {list(new.sums.shape)}")
+        correlations = {name: state.correlations[name] + value for name, value in new.correlations.items()}
+        return State(state.sums + new.sums, state.mass + new.mass, correlations, new.dtype)
+
+    def finish(self, state: State) -> Tensor:
+        """The descriptor [B, out_features] of all pieces given to `accumulate`."""
+        with ops.full_precision(state.sums):
+            return self._finish(state, ops.choose_backend(self.backend, state.sums))
+
+    def explain(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Explanation:
+        """The assignments, gates and correlations behind `forward`, in float32 or wider."""
+        given, backend = self._read(x, mask, weights)
+        with ops.full_precision(x):
+            explanation = self._aggregate(given, backend, explain=True)[1]
+        assert explanation is not None
+        return explanation
+
+    @torch.no_grad()
+    def init_from_data(
+        self,
+        batches: Batches,
+        *,
+        seed: int = 0,
+        sharpness: float = 1.0,
+        max_descriptors: int = vocabulary.MAX_DESCRIPTORS,
+    ) -> Self:
+        """Set the centroids by k-means, and the assignment to match them. Returns the layer.
+
+        Args:
+            batches: one input, or an iterable of inputs or of tuples such as (x, labels) and (x, mask).
+            seed: the same seed and data give the same weights.
+            sharpness: a factor on α. At 1, a descriptor's best assignment is typically 100 times its second best.
+            max_descriptors: the size of the uniform sample that is clustered, which bounds the memory.
+        """
+        check_count("max_descriptors", max_descriptors, self.num_clusters + self.num_ghosts)
+        if not 0 < sharpness < math.inf:
+            raise ValueError(f"expected a positive, finite sharpness, got {sharpness}")
+        # The batches may run the caller's backbone, so only the fitting leaves autocast.
+        sample = vocabulary.sample_rows((self._rows(*batch) for batch in each_batch(batches)), max_descriptors, seed)
+        with ops.full_precision(sample):
+            sample = sample.to(ops.wide(sample.dtype))
+            descriptors = reference.unit(sample) if self.normalize_input else sample
+            centres = vocabulary.fit_centres(descriptors, self.num_clusters, self.num_ghosts, seed)
+            weights = vocabulary.assignment_weights(centres, self.assign.bias is not None)
+            alpha = self.alpha or vocabulary.fit_alpha(descriptors, *weights) or self._fallback_alpha
+            self._set_centres(centres, alpha * sharpness)
+            self._init_branches(sample, descriptors)
+        return self
+
+    def extra_repr(self) -> str:
+        ghosts = f", num_ghosts={self.num_ghosts}" if self.num_ghosts else ""
+        return f"{self.dim}, num_clusters={self.num_clusters}{ghosts}, out_features={self.out_features}"
+
+    @property
+    def _fallback_alpha(self) -> float:
+        # Against random unit centres this spreads the logits by about 2, whatever D is.
+        return self.alpha or math.sqrt(self.dim)
+
+    @torch.no_grad()
+    def _set_centres(self, centres: Tensor, alpha: float) -> None:
+        weight, bias = vocabulary.assignment_weights(centres, self.assign.bias is not None)
+        self.centroids.copy_(centres[: self.num_clusters])
+        self.assign.weight.copy_(alpha * weight)
+        if self.assign.bias is not None:
+            self.assign.bias.copy_(alpha * bias)
+
+    def _read(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> tuple[Descriptors, str]:
+        given = flatten(x, self.dim, self.layout, mask, weights)
+        if x.device != self.centroids.device:
+            raise ValueError(f"expected x on {self.centroids.device}, where the layer is, got it on {x.device}")
+        return given, ops.choose_backend(self.backend, x)
+
+    def _rows(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The unmasked descriptors [n,D] of one batch, on the layer's device."""
+        device = self.centroids.device
+        given = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
+        x = self._gated(given)
+        return x.flatten(0, 1) if given.mask is None else x[given.mask]
+
+    def _operands(self, given: Descriptors) -> ops.Operands:
+        assign, dtype = self.assign, ops.wide(given.x.dtype)
+        bias = None if assign.bias is None else assign.bias.to(dtype)
+        return ops.Operands(given.x, assign.weight.to(dtype), bias, None, None, given.weights, given.mask)
+
+    def _aggregate(self, given: Descriptors, backend: str, explain: bool) -> tuple[State, Explanation | None]:
+        operands = self._operands(given)
+        options = ops.Options(self.num_clusters, self.num_ghosts, self.normalize_input, False, explain)
+        result = ops.aggregate(operands, options, backend)
+        state = State(result.sums, result.mass, {}, given.x.dtype)
+        if not explain:
+            return state, None
+        return state, Explanation(given.unflatten(reference.assign(result.scores, operands, options).transpose(1, 2)))
+
+    def _finish(self, state: State, backend: str) -> Tensor:
+        residuals = ops.Residuals(state.sums, state.mass, self.centroids.to(state.sums.dtype), self._tail(state))
+        return ops.normalize(residuals, self.eps, state.dtype, backend)
+
+    # What AttnVLAD adds.
+
+    def _gated(self, given: Descriptors) -> Tensor:
+        return given.x
+
+    def _tail(self, state: State) -> Tensor | None:
+        return None
+
+    def _check_streams(self) -> None:
+        pass
+
+    def _init_branches(self, sample: Tensor, descriptors: Tensor) -> None:
+        pass
+
+
+class NetVLAD(VLAD):
+    """NetVLAD (Arandjelović et al., 2016): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, K·D]. See `VLAD` for options."""
+
+
+class ActionVLAD(VLAD):
+    """ActionVLAD (Girdhar et al., 2017): one sum over all T·H·W positions of a clip [B,D,T,H,W], normalised once."""
+
+
+class GhostVLAD(VLAD):
+    """GhostVLAD (Zhong et al., 2018): G more clusters absorb uninformative descriptors and are left out of [B, K·D]."""
+
+    def __init__(self, dim: int, num_clusters: int = 64, num_ghosts: int = 1, **options: Any) -> None:
+        super().__init__(dim, num_clusters, num_ghosts=num_ghosts, **options)

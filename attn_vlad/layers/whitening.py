@@ -1,0 +1,88 @@
+"""PCA with whitening, as a module."""
+
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import reference
+from ..ops.products import product
+from .inputs import check_count
+
+_BLOCK = 1024
+
+
+class Whitening(nn.Module):
+    """z = L2(weight·y + bias): [..., in_features] to [..., out_features]. Build one with `Whitening.fit`."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = nn.Parameter(torch.eye(out_features, in_features))
+        self.bias = nn.Parameter(torch.zeros(out_features))
+
+    def forward(self, descriptors: Tensor) -> Tensor:
+        if descriptors.shape[-1] != self.in_features:
+            raise ValueError(f"expected {self.in_features} values on the last axis, got shape {list(descriptors.shape)}")
+        with ops.full_precision(descriptors):
+            dtype = ops.wide(descriptors.dtype)
+            projected = nn.functional.linear(descriptors.to(dtype), self.weight.to(dtype), self.bias.to(dtype))
+            return reference.unit(projected).to(descriptors.dtype)
+
+    @classmethod
+    @torch.no_grad()
+    def fit(cls, descriptors: Tensor | Iterable[Tensor], out_features: int, *, shrinkage: float | None = None) -> Self:
+        """Fit to `descriptors` [n, in_features], or to batches of them, with n > out_features.
+
+        Each principal axis is divided by the root of (1 − shrinkage)·its variance + shrinkage·the largest variance.
+        So 0 whitens fully and 1 is plain PCA. The default is √(out_features / n): a small sample estimates the
+        lesser variances badly, and dividing by them amplifies noise.
+        """
+        data = torch.as_tensor(descriptors) if hasattr(descriptors, "shape") else torch.cat(list(descriptors))
+        check_count("out_features", out_features)
+        if data.ndim != 2 or not data.is_floating_point():
+            raise ValueError(f"expected floating-point descriptors [n, features], got {data.dtype} {list(data.shape)}")
+        count, size = data.shape
+        if out_features > min(count - 1, size):
+            raise ValueError(
+                f"expected more than {out_features} descriptors of at least {out_features} values for "
+                f"out_features={out_features}, got {count} of {size}"
+            )
+        shrinkage = (out_features / count) ** 0.5 if shrinkage is None else shrinkage
+        if not 0 <= shrinkage <= 1:
+            raise ValueError(f"expected a shrinkage between 0 and 1, got {shrinkage}")
+
+        with ops.full_precision(data):
+            mean = data.mean(0, dtype=ops.wide(data.dtype))
+            if not mean.isfinite().all():
+                raise ValueError("expected finite descriptors, got NaN or infinity")
+            variances, axes = _principal_components(data - mean, out_features)
+            axes *= ((1 - shrinkage) * variances / variances[0] + shrinkage).clamp_min(1e-9).rsqrt()[:, None]
+            with torch.device("meta"):
+                module = cls(size, out_features)
+            module.load_state_dict({"weight": axes, "bias": -(axes @ mean)}, assign=True)
+        return module
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+def _principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest variances [count], up to a factor, and their axes [count, size], through the smaller Gram matrix."""
+    few = centred.shape[0] < centred.shape[1]
+    rows = centred if few else centred.T.contiguous()
+    gram = rows.new_zeros(len(rows), len(rows))
+    # `eigh` reads only the lower triangle, so half of the products suffice.
+    for start in range(0, len(rows), _BLOCK):
+        stop = start + _BLOCK
+        gram[start:stop, :stop] = product(rows[start:stop], rows[:stop].T[None])[0]
+    variances, vectors = torch.linalg.eigh(gram)
+    variances, vectors = variances.flip(0)[:count], vectors[:, -count:].flip(1).T.contiguous()
+    if not variances[0] > 0:
+        raise ValueError("expected descriptors that differ, got copies of one")
+    axes = nn.functional.normalize(product(vectors, centred[None])[0]) if few else vectors
+    # Beyond the data's rank an axis is rounding noise.
+    axes[variances < variances[0] * 10 * torch.finfo(variances.dtype).eps] = 0
+    return variances, axes

@@ -1,0 +1,20 @@
+"""The two ops that every layer shares, aggregation and normalisation, and their backends."""
+
+from .autograd import full_precision
+from .dispatch import aggregate, attend, check_backend, choose_backend, normalize
+from .operands import Aggregate, Backend, Operands, Options, Residuals, wide
+
+__all__ = [
+    "Aggregate",
+    "Backend",
+    "Operands",
+    "Options",
+    "Residuals",
+    "aggregate",
+    "attend",
+    "check_backend",
+    "choose_backend",
+    "full_precision",
+    "normalize",
+    "wide",
+]

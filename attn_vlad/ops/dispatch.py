@@ -1,0 +1,77 @@
+"""The ops that layers call, and the choice of a backend for them."""
+
+from collections.abc import Iterable
+from typing import get_args
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from . import reference, registry
+from .autograd import AggregateFunction, AttendFunction, NormalizeFunction
+from .operands import Aggregate, Backend, Operands, Options, Residuals
+
+
+def check_backend(backend: str) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f"expected a backend among {get_args(Backend)}, got {backend!r}")
+
+
+def choose_backend(backend: str, x: Tensor) -> str:
+    """The backend that runs now for x: "reference", "torch" or "triton"."""
+    check_backend(backend)
+    if _needs_plain_autograd():
+        return "reference"
+    return "torch" if backend == "auto" else backend
+
+
+def aggregate(operands: Operands, options: Options, backend: str) -> Aggregate:
+    """`reference.aggregate` on a backend from `choose_backend`. Call it with autocast off."""
+    if backend == "reference":
+        return reference.aggregate(operands, options)
+    if not _needs_gradient(operands):
+        return registry.aggregate(operands, options, backend)
+    sums, mass, *positions = AggregateFunction.apply(options, backend, *operands)
+    return Aggregate(sums, mass, *(positions or (sums[..., :0], mass[:, :0])))
+
+
+def normalize(residuals: Residuals, eps: float, dtype: torch.dtype, backend: str) -> Tensor:
+    """`reference.normalize` on a backend from `choose_backend`. Call it with autocast off."""
+    if backend == "reference":
+        return reference.normalize(residuals, eps, dtype)
+    if not _needs_gradient(residuals):
+        return registry.normalize(residuals, eps, dtype, backend)
+    return NormalizeFunction.apply(eps, dtype, backend, *residuals)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, backend: str) -> Tensor:
+    """`reference.attend` over the keys that `mask` [B,N] keeps. The fast backends build no [N,N] tensor."""
+    # Finite, so that a fully masked sample gives no NaN.
+    key_bias = None if mask is None else (~mask[:, None]).to(keys.dtype) * -1e30
+    if backend == "reference" or keys.numel() == 0:
+        return reference.attend(queries, keys, values, key_bias)
+    # Flash attention needs one width for all three, and on a GPU a multiple of 8.
+    width = -(-max(keys.shape[2], values.shape[2]) // 8) * 8
+    q, k, v = (pad(part, (0, width - part.shape[2])).contiguous()[:, None] for part in (queries, keys, values))
+    attended = scaled_dot_product_attention(q, k, v, None if key_bias is None else key_bias[:, None], scale=1.0)
+    attended = attended[:, 0, :, : values.shape[2]]
+    if torch.compiler.is_compiling() or not attended.requires_grad:
+        return attended
+    return AttendFunction.apply(attended, queries, keys, values, key_bias)
+
+
+def _needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _needs_plain_autograd() -> bool:
+    """Export and tracing must record standard ops; `torch.func` and forward mode need their derivative rules."""
+    # Before torch 2.14, `is_exporting` is true under plain `torch.compile` too.
+    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return (
+        exporting
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )

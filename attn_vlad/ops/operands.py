@@ -1,0 +1,112 @@
+"""What the two ops take and return. Every backend shares these definitions.
+
+Letters: B samples, N positions, D channels, K clusters, G ghost clusters, R rows of the weight.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "reference", "torch", "triton"]
+
+# A vector this short has no direction: it normalises to zero, with a zero gradient.
+ZERO_NORM = 1e-12
+
+
+class Operands(NamedTuple):
+    """The tensors of one aggregation. All but `x` and `mask` have the dtype `wide(x.dtype)`."""
+
+    x: Tensor
+    """[B,N,D], with any strides."""
+    weight: Tensor
+    """[R,D]: K+G assignment rows, then the spatial gate's row if `gate_bias` is given, then any projections."""
+    bias: Tensor | None = None
+    """[K+G]"""
+    gate_bias: Tensor | None = None
+    """[1]"""
+    channel_gate: Tensor | None = None
+    """[B,D]"""
+    weights: Tensor | None = None
+    """[B,N]: a factor on each position's assignments. It must be finite at masked positions too."""
+    mask: Tensor | None = None
+    """[B,N], True where the position counts."""
+
+
+class Options(NamedTuple):
+    """The constants of one aggregation."""
+
+    clusters: int
+    ghosts: int = 0
+    normalize: bool = True
+    gate_descriptors: bool = False
+    """The spatial gate scales the descriptor instead of its assignments."""
+    keep_positions: bool = False
+    """Fill in `scores` and `norms` of the result."""
+
+    @property
+    def choices(self) -> int:
+        """K+G, the width of the softmax."""
+        return self.clusters + self.ghosts
+
+
+class Aggregate(NamedTuple):
+    """The result of one aggregation. Without `keep_positions`, the last two may have N=0."""
+
+    sums: Tensor
+    """[B,K,D]: the descriptors, summed by assignment."""
+    mass: Tensor
+    """[B,K]: the assignments, summed."""
+    scores: Tensor
+    """[B,R,N]: each row of the weight times each descriptor, before the spatial gate."""
+    norms: Tensor
+    """[B,N]: what each descriptor was divided by (1 without normalisation)."""
+
+
+class Residuals(NamedTuple):
+    """The tensors of one normalisation."""
+
+    sums: Tensor
+    """[B,K,D]"""
+    mass: Tensor
+    """[B,K]"""
+    centroids: Tensor
+    """[K,D]"""
+    tail: Tensor | None = None
+    """[B,E]: values appended to the unit-length VLAD vector before the last L2."""
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums, softmax and norms run in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_channels_first(x: Tensor) -> bool:
+    """Whether positions, not channels, are neighbours in the memory of x [B,N,D]."""
+    return x.stride(1) == 1 and x.stride(2) != 1
+
+
+def empty_gradient(x: Tensor) -> Tensor:
+    """A dense tensor like x [B,N,D] with the same innermost axis."""
+    samples, positions, dim = x.shape
+    return x.new_empty(samples, dim, positions).mT if is_channels_first(x) else x.new_empty(x.shape)
+
+
+def empty_aggregate(operands: Operands, options: Options) -> Aggregate:
+    """Contiguous storage for an aggregation's result."""
+    samples, positions, dim = operands.x.shape
+    kept = positions if options.keep_positions else 0
+    new = operands.weight.new_empty
+    return Aggregate(
+        new(samples, options.clusters, dim),
+        new(samples, options.clusters),
+        new(samples, operands.weight.shape[0], kept),
+        new(samples, kept),
+    )
+
+
+def empty_descriptor(residuals: Residuals, dtype: torch.dtype) -> Tensor:
+    """Storage [B, K·D + E] for a normalisation's result."""
+    samples, clusters, dim = residuals.sums.shape
+    tail = 0 if residuals.tail is None else residuals.tail.shape[1]
+    return residuals.sums.new_empty(samples, clusters * dim + tail, dtype=dtype)

@@ -1,0 +1,67 @@
+"""Cutting an aggregation into pieces that stay in cache, and reading one piece."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .operands import Operands, Options, is_channels_first
+
+# Elements of x in one piece. A GPU has no cache to fit, so there the limit only bounds the temporaries.
+CPU_PIECE = 1_500_000
+ACCELERATOR_PIECE = 32_000_000
+# One sample is cut along its positions only when it exceeds this many pieces, since that copies a feature map.
+_LONG_SAMPLE = 4
+
+
+def cut(operands: Operands) -> Iterator[tuple[slice, slice]]:
+    """Slices of samples and positions that cover x [B,N,D]. A sample's first piece starts at position 0."""
+    samples, positions, dim = operands.x.shape
+    budget = CPU_PIECE if operands.x.is_cpu else ACCELERATOR_PIECE
+    width = max(dim, operands.weight.shape[0])
+    size = max(1, positions * width)
+    step = max(1, budget // size)
+    length = max(1, positions if size <= _LONG_SAMPLE * budget else budget // width)
+    for first in range(0, samples, step):
+        for start in range(0, max(1, positions), length):
+            yield slice(first, first + step), slice(start, start + length)
+
+
+def select(operands: Operands, samples: slice, positions: slice) -> Operands:
+    """The operands of one piece, with x in the wide dtype and zero wherever it is masked."""
+    x, weight, bias, gate_bias, channel_gate, weights, mask = operands
+    if samples.stop - samples.start < x.shape[0] or positions.stop - positions.start < x.shape[1]:
+        x = x[samples, positions]
+        channel_gate = None if channel_gate is None else channel_gate[samples]
+        weights = None if weights is None else weights[samples, positions]
+        mask = None if mask is None else mask[samples, positions]
+    if x.dtype != weight.dtype:
+        x = x.to(weight.dtype)
+    if mask is not None:
+        x = _zero_masked(x, mask)
+    return Operands(x, weight, bias, gate_bias, channel_gate, weights, mask)
+
+
+def gated(piece: Operands) -> Tensor:
+    """x [B,N,D] times its channel gate."""
+    return piece.x if piece.channel_gate is None else piece.x * piece.channel_gate[:, None]
+
+
+def lengths(x: Tensor, options: Options) -> Tensor:
+    """What each descriptor of x [B,N,D] is divided by, as [B,N]."""
+    if not options.normalize:
+        return x.new_ones(x.shape[:2])
+    if x.is_cpu and is_channels_first(x):
+        # `vector_norm` is not vectorised across a strided axis. Summing in halves keeps a lone sample's squares
+        # on the cores that wrote them.
+        squares = x.square().mT
+        if len(x) == 1 and x.shape[2] % 2 == 0:
+            squares = squares.unflatten(1, (2, -1)).sum(2)
+        return squares.sum(1).sqrt_()
+    return torch.linalg.vector_norm(x, dim=2)
+
+
+def _zero_masked(x: Tensor, mask: Tensor) -> Tensor:
+    """A bitwise AND clears NaN as `torch.where` does, but is vectorised on a CPU."""
+    bits = torch.int64 if x.dtype == torch.float64 else torch.int32
+    return (x.view(bits) & mask.to(bits).neg_()[..., None]).view(x.dtype)

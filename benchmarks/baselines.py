@@ -1,0 +1,91 @@
+"""What users run without this package. Each form reads one of our layers' weights and gives the same output."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, normalize
+
+import attn_vlad as av
+from attn_vlad.ops.products import product
+
+
+def _finish(rows: Tensor, layer: av.VLAD) -> Tensor:
+    return normalize(normalize(rows, dim=2, eps=layer.eps).flatten(1))
+
+
+def _assign(layer: av.VLAD, x: Tensor, conv: bool) -> tuple[Tensor, Tensor]:
+    """Unit descriptors [B,N,D] and their assignments [B,K,N], in the memory order that x came in."""
+    if x.ndim == 3:
+        x = normalize(x, dim=2)
+        return x, layer.assign(x).softmax(2).mT
+    x = normalize(x, dim=1)
+    if conv:
+        logits = conv2d(x, layer.assign.weight[..., None, None], layer.assign.bias).flatten(2)
+    else:
+        logits = torch.baddbmm(layer.assign.bias[:, None], layer.assign.weight.expand(len(x), -1, -1), x.flatten(2))
+    return x.flatten(2).mT, logits.softmax(1)
+
+
+def loop(layer: av.VLAD, x: Tensor) -> Tensor:
+    """The usual snippet: the residuals of one cluster at a time."""
+    x, assignments = _assign(layer, x, conv=True)
+    rows = [(x - centre).mul_(assignments[:, k, :, None]).sum(1) for k, centre in enumerate(layer.centroids)]
+    return _finish(torch.stack(rows, 1), layer)
+
+
+def matmul(layer: av.VLAD, x: Tensor, conv: bool = False) -> Tensor:
+    """NetVLAD as two matrix products. With `conv`, the first is a 1×1 convolution."""
+    x, assignments = _assign(layer, x, conv)
+    return _finish(assignments @ x - assignments.sum(2, keepdim=True) * layer.centroids, layer)
+
+
+def attention(layer: av.AttnVLAD, x: Tensor, conv: bool = False, factorised: bool = True) -> Tensor:
+    """AttnVLAD with both gates and the "dot" branch, which builds the [N,N] matrix unless `factorised`."""
+    assert layer.channel is not None
+    assert layer.spatial is not None
+    mean = x.mean(1 if x.ndim == 3 else (2, 3))
+    gate = 2 * layer.channel.excite(layer.channel.squeeze(mean).relu()).sigmoid()
+    x, assignments = _assign(layer, x * (gate[:, None] if x.ndim == 3 else gate[..., None, None]), conv)
+    score = layer.spatial.score
+    assignments = assignments * 2 * (score.weight.expand(len(x), -1, -1) @ x.mT + score.bias).sigmoid()
+    sums = assignments @ x
+    theta, phi = ((sums if factorised else x) @ layer.branches[0].projection.T).chunk(2, dim=2)
+    z = theta @ phi.mT if factorised else assignments @ (theta @ phi.mT) @ assignments.mT
+    z = normalize(z.flatten(1))
+    branch = layer.non_local_weight["dot"] * normalize(z * (z.square() + 1e-8).rsqrt().sqrt())
+    vlad = _finish(sums - assignments.sum(2, keepdim=True) * layer.centroids, layer)
+    return normalize(torch.cat([vlad, branch], 1))
+
+
+def floor_routes(x: Tensor, clusters: int, backward: bool) -> list[list[Callable[[], object]]]:
+    """For each bare matrix product that a pass needs, the ways to run it. The floor is the sum of the best times."""
+    x = x.detach() if x.ndim == 3 else x.detach().flatten(2).mT
+    samples, positions, dim = x.shape
+    weight, assignments = x.new_ones(clusters, dim).uniform_(), x.new_ones(samples, clusters, positions).uniform_()
+    per_sample = weight.expand(samples, -1, -1).contiguous()
+
+    def routes(left: Tensor, right: Tensor) -> list[Callable[[], object]]:
+        jobs: list[Callable[[], object]] = [partial(torch.matmul, left, right), partial(product, left, right)]
+        if torch.backends.mkldnn.is_available():
+            # oneDNN sample by sample, direct and transposed, with each small operand laid out as it likes best.
+            lefts, big = left.expand(samples, -1, -1), right.numel() == x.numel()
+            linear = torch.ops.mkldnn._linear_pointwise.default
+            for rows, weights in ((lefts.contiguous(), right.mT), (right.mT if big else right.mT.contiguous(), lefts)):
+                weights = weights if big and weights is not lefts else weights.mT.contiguous().mT
+                pairs = list(zip(rows, weights, strict=True))
+                jobs.append(lambda pairs=pairs: [linear(a, w, None, "none", [], "") for a, w in pairs])
+        return jobs
+
+    scores, sums = routes(weight, x.mT), routes(assignments, x)
+    if x.stride(1) == 1:
+        scores.append(partial(conv2d, x.mT[..., None], weight[..., None, None]))
+    elif torch.backends.mkldnn.is_available():
+        scores.append(partial(torch.ops.mkldnn._linear_pointwise.default, x, weight.T.contiguous().T, None, "none", [], ""))
+    if not backward:
+        return [scores, sums]
+    # The two products for x's gradient share their output, so they run as one of twice the depth.
+    mix, directions = torch.cat([assignments, assignments], 1), torch.cat([per_sample, per_sample], 1)
+    to_x = routes(directions.mT, mix) if x.stride(1) == 1 else routes(mix.mT, directions)
+    return [scores, sums, routes(per_sample, x.mT), sums, to_x]
