@@ -1,5 +1,6 @@
 """Interleaved timing, peak memory and tables, for every benchmark."""
 
+import os
 import platform
 import statistics
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler otherwise logs each start and stop.
 
 Job = Callable[[], object]
 

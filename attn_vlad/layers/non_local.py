@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
+from ..ops.products import project
 from .inputs import Layout, check_choice, check_count, check_layout, flatten
 
 Affinity = Literal["dot", "softmax", "covariance"]
@@ -72,7 +73,7 @@ class NonLocalCorrelation(nn.Module):
 
     def from_sums(self, sums: Tensor) -> Tensor:
         """Z for "dot" from M = AᵀX̂ [B,K,D], at a cost that does not depend on N."""
-        theta, phi = (sums @ self.projection.to(sums.dtype).transpose(0, 1)).chunk(2, dim=2)
+        theta, phi = project(sums, self.projection.to(sums.dtype)).chunk(2, dim=2)
         return theta @ phi.transpose(1, 2)
 
     def from_positions(self, projected: Tensor, assignments: Tensor | None, mask: Tensor | None, backend: str) -> Tensor:

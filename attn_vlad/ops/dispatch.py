@@ -33,7 +33,7 @@ def aggregate(operands: Operands, options: Options, backend: str) -> Aggregate:
     if not _needs_gradient(operands):
         return registry.aggregate(operands, options, backend)
     sums, mass, *positions = AggregateFunction.apply(options, backend, *operands)
-    return Aggregate(sums, mass, *(positions or (sums[..., :0], mass[:, :0])))
+    return Aggregate(sums, mass, *(positions or [mass.new_empty(0)] * 2))
 
 
 def normalize(residuals: Residuals, eps: float, dtype: torch.dtype, backend: str) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import threshold_
 
 from . import pieces
-from .operands import Aggregate, Operands, Options, empty_aggregate, empty_gradient, is_channels_first
-from .products import product
+from .operands import Aggregate, Operands, Options, empty_aggregate, empty_gradient, empty_per_position, is_channels_first
+from .products import prepare_left, product
 from .reference import multiply, reciprocal, spatial_gate
 
 # Smaller probabilities become 0, or the products would meet subnormal numbers, which many CPUs handle slowly.
@@ -28,17 +28,17 @@ class _Assignment(NamedTuple):
 def aggregate(operands: Operands, options: Options) -> Aggregate:
     """See `reference.aggregate`."""
     result = empty_aggregate(operands, options)
+    operands = operands._replace(weight=prepare_left(operands.weight, operands.x.mT))
     for samples, positions in pieces.cut(operands):
         piece = pieces.select(operands, samples, positions)
         x = pieces.gated(piece)
+        # The product goes first: its arithmetic hides the wait for x, which the norms then find in cache.
+        scores = product(piece.weight, x.mT)
         norms = pieces.lengths(x, options)
-        inverse = reciprocal(norms)[:, None]
+        inverse = reciprocal(norms).unsqueeze(1)
         if options.keep_positions:
             result.norms[samples, positions] = norms
-            scores = product(piece.weight, x.mT, _dense(result.scores[samples, :, positions])).mul_(inverse)
-            result.scores[samples, :, positions] = scores
-        else:
-            scores = product(piece.weight, x.mT).mul_(inverse)
+        scores = torch.mul(scores, inverse, out=result.scores[samples, :, positions] if options.keep_positions else scores)
 
         probabilities, factor, stretch, _ = _assign(scores, piece, options)
         assignments = probabilities[:, : options.clusters] if options.ghosts else probabilities
@@ -95,7 +95,7 @@ def _backward_piece(
     kept = probabilities[:, :clusters]
 
     # `mix` ends as the coefficients that turn the rows of [weight; d_sums] into each descriptor's gradient.
-    mix = scores.new_empty(len(x), rows + clusters, x.shape[1])
+    mix = empty_per_position(x, rows + clusters, x.dtype).mT
     d_scores, shares = mix[:, :rows], mix[:, rows:]
     d_logits = d_scores[:, :choices]
 
@@ -157,7 +157,7 @@ def _backward_piece(
 
 
 def _assign(scores: Tensor, piece: Operands, options: Options) -> _Assignment:
-    """The parts of `reference.assign`, before they are multiplied. `scores` is scratch unless positions are kept."""
+    """The parts of `reference.assign`, before they are multiplied."""
     gate = spatial_gate(scores, piece, options)
     stretch = gate[:, None] if gate is not None and options.gate_descriptors else None
     logits = scores if scores.shape[1] == options.choices else scores[:, : options.choices]
@@ -165,13 +165,11 @@ def _assign(scores: Tensor, piece: Operands, options: Options) -> _Assignment:
         logits = logits * stretch
     if piece.bias is not None:
         logits = logits + piece.bias[:, None]
-    probabilities = threshold_(logits.softmax(1), _NEGLIGIBLE[scores.dtype], 0.0)
+    # `softmax` would copy its input into row-major order.
+    probabilities = logits.mT.softmax(2).mT if logits.stride(1) == 1 else logits.softmax(1)
+    threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)
     factor = multiply(gate if stretch is None else None, piece.weights, piece.mask)
     return _Assignment(probabilities, None if factor is None else factor.to(scores.dtype)[:, None], stretch, gate)
-
-
-def _dense(view: Tensor) -> Tensor | None:
-    return view if view.is_contiguous() else None
 
 
 def _index(tensors: list[Tensor | None], indices: list) -> list[Tensor | None]:

@@ -51,7 +51,7 @@ class Options(NamedTuple):
 
 
 class Aggregate(NamedTuple):
-    """The result of one aggregation. Without `keep_positions`, the last two may have N=0."""
+    """The result of one aggregation. Without `keep_positions`, the last two may be empty."""
 
     sums: Tensor
     """[B,K,D]: the descriptors, summed by assignment."""
@@ -86,23 +86,27 @@ def is_channels_first(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.stride(2) != 1
 
 
+def empty_per_position(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Dense storage [B,N,width] whose innermost axis is that of x [B,N,D]."""
+    samples, positions, _ = x.shape
+    if is_channels_first(x):
+        return x.new_empty(samples, width, positions, dtype=dtype).mT
+    return x.new_empty(samples, positions, width, dtype=dtype)
+
+
 def empty_gradient(x: Tensor) -> Tensor:
-    """A dense tensor like x [B,N,D] with the same innermost axis."""
-    samples, positions, dim = x.shape
-    return x.new_empty(samples, dim, positions).mT if is_channels_first(x) else x.new_empty(x.shape)
+    return empty_per_position(x, x.shape[2], x.dtype)
 
 
 def empty_aggregate(operands: Operands, options: Options) -> Aggregate:
-    """Contiguous storage for an aggregation's result."""
-    samples, positions, dim = operands.x.shape
-    kept = positions if options.keep_positions else 0
-    new = operands.weight.new_empty
-    return Aggregate(
-        new(samples, options.clusters, dim),
-        new(samples, options.clusters),
-        new(samples, operands.weight.shape[0], kept),
-        new(samples, kept),
-    )
+    """Storage for an aggregation's result."""
+    x, weight = operands.x, operands.weight
+    samples, positions, dim = x.shape
+    sums, mass = weight.new_empty(samples, options.clusters, dim), weight.new_empty(samples, options.clusters)
+    if not options.keep_positions:
+        return Aggregate(sums, mass, weight.new_empty(0), weight.new_empty(0))
+    scores = empty_per_position(x, weight.shape[0], weight.dtype).mT
+    return Aggregate(sums, mass, scores, weight.new_empty(samples, positions))
 
 
 def empty_descriptor(residuals: Residuals, dtype: torch.dtype) -> Tensor:

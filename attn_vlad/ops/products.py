@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import conv2d
 
 # On AMD CPUs, MKL (behind `bmm`) does not use AVX-512, and oneDNN does: its products are twice as fast there.
 ONEDNN_IS_FASTER = (
@@ -9,37 +10,52 @@ ONEDNN_IS_FASTER = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 )
-# Multiply-adds below which oneDNN's cost per call outweighs its speed.
-ONEDNN_MIN_WORK = 3_000_000
+# Multiply-adds per thread below which oneDNN's cost per call outweighs its speed.
+ONEDNN_MIN_WORK = 1_500_000
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left` [B,M,K], or [M,K] for all samples, times `right` [B,K,N].
 
-    `right` may have either matrix order and is never copied. The result is contiguous unless `out` says otherwise.
+    `right` may be row-major or column-major and is never copied. Without `out`, the result has the same order.
     """
+    flip = right.stride(2) != 1 and right.stride(1) == 1
     samples, inner, columns = right.shape
-    work = left.shape[-2] * inner * columns
     if _suits_onednn(right):
-        if left.ndim == 2 and work * samples >= ONEDNN_MIN_WORK and right.mT.is_contiguous():
-            result = _linear(right.mT, left).mT
-            return result.contiguous() if out is None else out.copy_(result)
-        if work >= ONEDNN_MIN_WORK:
-            out = right.new_empty(samples, left.shape[-2], columns) if out is None else out
-            for sample in range(samples):
-                out[sample] = _onednn_product(left if left.ndim == 2 else left[sample], right[sample])
-            return out
-    return torch.bmm(left.expand(samples, -1, -1), right, out=out)
+        work = left.shape[-2] * inner * columns / torch.get_num_threads()
+        shared = flip and left.ndim == 2 and right.stride(0) == inner * columns
+        if work * (samples if shared else 1) >= ONEDNN_MIN_WORK and samples:
+            result = _linear(right.mT, left) if shared else _each_sample(left, right, flip)
+            result = result.mT if flip else result
+            return result if out is None else out.copy_(result)
+    left = left.expand(samples, -1, -1)
+    if out is not None:
+        return torch.bmm(left, right, out=out)
+    return torch.bmm(right.mT, left.mT).mT if flip else torch.bmm(left, right)
+
+
+def prepare_left(left: Tensor, right: Tensor) -> Tensor:
+    """`left` [M,K] in the order that `product` reads fastest, where enough products with `right` [B,K,N] repay it."""
+    repays = _suits_onednn(right) and right.stride(1) == 1 and right.shape[0] * right.shape[2] > 2048
+    return left.T.contiguous().T if repays else left
+
+
+def project(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows` [B,M,K] times `weight` [N,K] transposed, with gradients. A 1×1 convolution is autograd's way to oneDNN."""
+    if not torch.compiler.is_compiling() and _suits_onednn(rows) and rows.numel() * len(weight) >= 16 * ONEDNN_MIN_WORK:
+        return conv2d(rows[:, :, None].permute(0, 3, 1, 2), weight[..., None, None])[..., 0].mT
+    return rows @ weight.transpose(0, 1)
 
 
 def _suits_onednn(operand: Tensor) -> bool:
     return ONEDNN_IS_FASTER and operand.is_cpu and operand.dtype == torch.float32 and torch.backends.mkldnn.enabled
 
 
-def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    if right.is_contiguous():
-        return _linear(left, right.T)
-    return _linear(right.T, left).T
+def _each_sample(left: Tensor, right: Tensor, flip: bool) -> Tensor:
+    """The products, transposed if `flip`. oneDNN has no batched one."""
+    lefts = [left] * len(right) if left.ndim == 2 else (left if flip else left.contiguous()).unbind()
+    results = [_linear(b, a) if flip else _linear(a, b) for a, b in zip(lefts, right.mT.unbind(), strict=True)]
+    return results[0][None] if len(results) == 1 else torch.stack(results)
 
 
 def _linear(rows: Tensor, weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold
 
 from .operands import ZERO_NORM, Aggregate, Operands, Options, Residuals
 
@@ -13,7 +14,7 @@ def length(v: Tensor, at_least: float = ZERO_NORM) -> Tensor:
 
 def reciprocal(norms: Tensor) -> Tensor:
     """1 / norms, and 0 for vectors without a direction."""
-    return (norms > 2 * ZERO_NORM) / norms.clamp_min(ZERO_NORM)
+    return threshold(norms, 2 * ZERO_NORM, torch.inf).reciprocal()
 
 
 def unit(v: Tensor) -> Tensor:

@@ -1,0 +1,47 @@
+"""Backbones by name, from a ready-made network, or from a saved config."""
+
+import copy
+import difflib
+from typing import Any
+
+import timm
+from torch import nn
+from torchvision.models import list_models
+
+from .base import Backbone, ImageSize
+from .from_timm import TimmBackbone
+from .from_torchvision import TorchvisionBackbone
+
+_KINDS: dict[str, Any] = {"timm": TimmBackbone, "torchvision": TorchvisionBackbone}
+
+
+def create_backbone(
+    name: str,
+    pretrained: bool = True,
+    features: str | int | None = None,
+    image_size: ImageSize | None = None,
+    options: dict[str, Any] | None = None,
+) -> Backbone:
+    """A timm model, or a torchvision one if timm lacks the name or it starts with "torchvision/"."""
+    bare = name.removeprefix("torchvision/")
+    if bare == name and (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
+        kind = "timm"
+    elif bare in list_models():
+        kind = "torchvision"
+    else:
+        similar = difflib.get_close_matches(bare, timm.list_models() + list_models())
+        raise ValueError(f"neither timm nor torchvision has a model {name!r}" + (f"; similar: {similar}" if similar else ""))
+    return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
+
+
+def wrap_network(network: nn.Module, features: str | int | None = None, image_size: ImageSize | None = None) -> Backbone:
+    """A backbone made from a copy of a timm or torchvision model."""
+    is_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_features")
+    return (TimmBackbone if is_timm else TorchvisionBackbone)(copy.deepcopy(network), features, image_size)
+
+
+def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
+    """The network that a backbone's `config` describes, with random weights. Nothing is downloaded."""
+    if ":" in config["name"]:
+        raise ValueError(f"expected the name of an architecture, got {config['name']!r}")
+    return _KINDS[config["kind"]].create(config["name"], False, config["features"], image_size, config["options"])

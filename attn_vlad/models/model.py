@@ -1,0 +1,181 @@
+"""Backbone, pooling and head as one module."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..backbones import Backbone, Preprocessing, evaluating
+from ..files import PathLike
+from ..layers import VLAD, ActionVLAD, AttnVLAD, AveragePool, GeM, GhostVLAD, NetVLAD, Whitening
+from ..layers.inputs import Batches, check_count, each_batch, flatten
+from ..layers.vocabulary import MAX_DESCRIPTORS, principal_axes, sample_rows
+from ..ops import full_precision, wide
+from ..ops.reference import unit
+
+POOLS: dict[str, Any] = {
+    "attn_vlad": AttnVLAD,
+    "netvlad": NetVLAD,
+    "ghost_vlad": GhostVLAD,
+    "action_vlad": ActionVLAD,
+    "avg": AveragePool,
+    "gem": GeM,
+}
+
+
+class Model(nn.Module):
+    """Images [B,C,H,W] or clips [B,C,T,H,W], normalised as `preprocessing` says, to logits or unit descriptors.
+
+    The parts run in this order: `backbone`, `reduce`, `pool`, `whitening`, `head`. All but the backbone and the pool
+    may be None. Build one with `create_model` or `replace_pooling`.
+    """
+
+    def __init__(
+        self, backbone: Backbone, pool: VLAD | AveragePool, num_classes: int = 0, whitening: Whitening | None = None
+    ) -> None:
+        super().__init__()
+        check_count("num_classes", num_classes, least=0)
+        self.backbone = backbone
+        self.reduce = nn.Linear(backbone.dim, pool.dim) if pool.dim != backbone.dim else None
+        self.pool = pool
+        self.whitening = whitening
+        self.head = nn.Linear(self.descriptor_size, num_classes) if num_classes else None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.backbone.preprocessing
+
+    @property
+    def num_classes(self) -> int:
+        return 0 if self.head is None else self.head.out_features
+
+    @property
+    def descriptor_size(self) -> int:
+        return (self.whitening or self.pool).out_features
+
+    @property
+    def out_features(self) -> int:
+        return self.num_classes or self.descriptor_size
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[B, out_features]. For clips, `mask` [B,T] is True at the frames to use."""
+        features, mask = self.local_features(x, mask)
+        return self.describe_features(features, mask) if self.head is None else self.classify_features(features, mask)
+
+    def describe(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Unit descriptors [B, descriptor_size], with or without a head."""
+        return self.describe_features(*self.local_features(x, mask))
+
+    def local_features(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The backbone's output with channels last, [B,(T,)h,w,D] or [B,(T,)N,D], and its mask [B,T]."""
+        self._check(x, mask)
+        if x.ndim == 4:
+            return _channels_last(self.backbone(x)), None
+        if self.backbone.takes_clips:
+            if mask is None:
+                return _channels_last(self.backbone(x)), None
+            features = _channels_last(self.backbone(torch.where(mask[:, None, :, None, None], x, 0)))
+            if features.ndim == 3:
+                return features, None  # Tokens mix all frames, so the padding stays black frames.
+            return features, nn.functional.adaptive_max_pool1d(mask.float(), features.shape[1]) > 0
+        frames = x.transpose(1, 2)
+        if mask is None or torch.compiler.is_compiling():
+            frames = frames if mask is None else torch.where(mask[..., None, None, None], frames, 0)
+            return _channels_last(self.backbone(frames.flatten(0, 1))).unflatten(0, frames.shape[:2]), mask
+        # Padding stays out of the backbone, and so out of its batch statistics.
+        used = _channels_last(self.backbone(frames[mask]))
+        return used.new_zeros(*mask.shape, *used.shape[1:]).index_put((mask,), used), mask
+
+    def describe_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Unit descriptors from the result of `local_features`."""
+        pooled = self._pool(features, mask)
+        return pooled if isinstance(self.pool, VLAD) or self.whitening else _unit(pooled)
+
+    def classify_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Logits from the result of `local_features`."""
+        assert self.head is not None
+        return self.head(self._pool(features, mask))
+
+    @torch.no_grad()
+    def init_from_data(
+        self, batches: Batches, *, seed: int = 0, sharpness: float = 1.0, max_descriptors: int = MAX_DESCRIPTORS
+    ) -> Self:
+        """Set the reduction by PCA and the pooling by k-means, from batches of images or clips. Returns the model.
+
+        Each batch is a tensor or a tuple such as (x, labels) or (x, mask). See `VLAD.init_from_data` for the rest.
+        """
+        with evaluating(self):
+            for part in self.backbone.modules():
+                # A batch norm that has seen no data has only the batch's statistics to go by, as in training.
+                if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
+                    part.train(bool((part.running_var == 1).all()))
+            sample = sample_rows(self._rows(batches), max_descriptors, seed)
+        return self.init_from_features(sample, seed=seed, sharpness=sharpness)
+
+    @torch.no_grad()
+    def init_from_features(self, sample: Tensor, *, seed: int = 0, sharpness: float = 1.0) -> Self:
+        """`init_from_data` from a sample [n,D] of the backbone's local descriptors."""
+        with full_precision(sample):
+            sample = sample.to(wide(sample.dtype))
+            if self.reduce is not None:
+                mean = sample.mean(0)
+                axes = principal_axes(sample - mean, self.pool.dim)
+                self.reduce.weight.copy_(axes)
+                self.reduce.bias.copy_(-axes @ mean)
+                sample = (sample - mean) @ axes.T
+            if isinstance(self.pool, VLAD):
+                self.pool.init_from_data(sample[None], seed=seed, sharpness=sharpness, max_descriptors=max(len(sample), MAX_DESCRIPTORS))
+        return self
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write config.json and model.safetensors, which `load_model` reads."""
+        from .saving import save_model
+
+        save_model(self, folder)
+
+    def _rows(self, batches: Batches) -> Iterator[Tensor]:
+        like = next(self.backbone.parameters())
+        for batch, batch_mask in each_batch(batches):
+            # In small steps, since a caller may hand over all images as one tensor.
+            for start in range(0, len(batch), 32):
+                x = batch[start : start + 32]
+                x = x.to(like) if x.is_floating_point() else x
+                mask = None if batch_mask is None else batch_mask[start : start + 32].to(like.device)
+                features, mask = self.local_features(x, mask)
+                given = flatten(features, self.backbone.dim, "channels_last", mask)
+                yield given.x.flatten(0, 1) if given.mask is None else given.x[given.mask]
+
+    def _pool(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        if self.reduce is not None:
+            features = self.reduce(features)
+        is_clip = features.ndim - self.backbone.position_axes > 2
+        if is_clip and isinstance(self.pool, NetVLAD | GhostVLAD):
+            # Over all frames at once, these two would be ActionVLAD.
+            frames = self.pool(features.flatten(0, 1), None if mask is None else mask.flatten())
+            pooled = _unit(frames.unflatten(0, features.shape[:2]).sum(1))
+        else:
+            pooled = self.pool(features, mask)
+        return pooled if self.whitening is None else self.whitening(pooled if isinstance(self.pool, VLAD) else _unit(pooled))
+
+    def _check(self, x: Tensor, mask: Tensor | None) -> None:
+        channels = len(self.preprocessing.mean)
+        ranks = (5,) if self.backbone.takes_clips else (4, 5)
+        if x.ndim not in ranks or x.shape[1] != channels:
+            images = "" if self.backbone.takes_clips else f"images [B,{channels},H,W] or "
+            raise ValueError(f"expected {images}clips [B,{channels},T,H,W], got shape {list(x.shape)}")
+        if not x.is_floating_point():
+            raise TypeError(f"expected floating-point input, got {x.dtype}; see `model.preprocessing.normalize`")
+        if mask is not None and (x.ndim != 5 or mask.shape != (x.shape[0], x.shape[2]) or mask.dtype != torch.bool):
+            raise ValueError(
+                f"expected a bool mask [B,T] beside clips [B,C,T,H,W], got {mask.dtype} {list(mask.shape)} "
+                f"beside {list(x.shape)}"
+            )
+
+
+def _channels_last(features: Tensor) -> Tensor:
+    return features if features.ndim == 3 else features.movedim(1, -1)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return unit(vectors.to(wide(vectors.dtype))).to(vectors.dtype)

@@ -1,0 +1,147 @@
+"""A model as a folder: config.json and model.safetensors. docs/formats.md describes both."""
+
+import json
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from ..backbones import Backbone, Preprocessing, build_backbone, evaluating, wrap_network
+from ..files import PathLike, replacing
+from ..layers import Whitening
+from .model import POOLS, Model
+
+FORMAT, VERSION = "attn_vlad.model", 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def save_model(model: Model, folder: PathLike) -> None:
+    folder = Path(folder)
+    if (folder / CONFIG).exists() and FORMAT.encode() not in (folder / CONFIG).read_bytes():
+        raise FileExistsError(f"{folder / CONFIG} belongs to something else; save the model in another folder")
+    config = model_config(model)
+    if model.backbone.config_is_guessed and not _can_rebuild(model.backbone):
+        config["backbone"] = config["backbone"] | {"name": None}
+        warnings.warn(
+            "this backbone differs from its library's stock version, so load it with "
+            "load_model(folder, network=...), passing the model that replace_pooling was given",
+            stacklevel=3,
+        )
+    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in model.state_dict().items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
+        config_path.write_text(json.dumps(config, indent=2, default=lambda number: number.item()) + "\n", "utf-8")
+        weights_path.write_bytes(save(tensors))
+
+
+def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
+    """The model that `save_pretrained` wrote, from a folder or a Hugging Face name, on the CPU and in eval mode.
+
+    `network` is needed only where the backbone was a customised one: pass the model that `replace_pooling` was given.
+    """
+    folder = _locate(source)
+    config = _read_config(folder / CONFIG)
+    try:
+        model = build_model(config, network)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder / CONFIG} is damaged: {error!r}") from error
+    try:
+        # Copies, since the loaded tensors map a file that a later save may replace.
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    except SafetensorError as error:
+        raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
+    load_strictly(model, tensors, str(folder / WEIGHTS))
+    return model.eval()
+
+
+def model_config(model: Model) -> dict[str, Any]:
+    """Every option of `model` as resolved, so that a later change of defaults leaves it as it was."""
+    names = {kind: name for name, kind in POOLS.items()}
+    if type(model.pool) not in names:
+        raise TypeError(f"expected one of this package's pooling layers, got {type(model.pool).__name__}")
+    options = {key: value for key, value in model.pool.options.items() if key != "backend"}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "backbone": model.backbone.config,
+        "preprocessing": asdict(model.preprocessing),
+        "pool": {"name": names[type(model.pool)], "dim": model.pool.dim, "options": options},
+        "whitening": None if model.whitening is None else model.whitening.out_features,
+        "num_classes": model.num_classes,
+    }
+
+
+def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Model:
+    """The model that `config` describes, with random weights."""
+    preprocessing = Preprocessing(**config["preprocessing"])
+    if network is not None:
+        backbone = wrap_network(network, config["backbone"]["features"], list(preprocessing.size))
+    elif config["backbone"]["name"] is None:
+        raise ValueError("this model has a customised backbone: pass it as load_model(folder, network=...)")
+    else:
+        backbone = build_backbone(config["backbone"], list(preprocessing.size))
+    backbone.preprocessing = preprocessing
+    pool = POOLS[config["pool"]["name"]](config["pool"]["dim"], **config["pool"]["options"])
+    whitening = Whitening(pool.out_features, config["whitening"]) if config["whitening"] else None
+    return Model(backbone, pool, config["num_classes"], whitening)
+
+
+def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: str) -> None:
+    """Give `module` exactly `tensors`, in their dtype, or say which keys and shapes differ."""
+    try:
+        module.load_state_dict(tensors, strict=True, assign=True)
+    except RuntimeError as error:
+        raise ValueError(f"{source} does not fit the model: {error}") from error
+    # Buffers that are not stored, such as attention masks, follow the weights.
+    if len(dtypes := {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}) == 1:
+        module.to(dtypes.pop())
+
+
+def _locate(source: PathLike) -> Path:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    is_hub_name = isinstance(source, str) and source.count("/") == 1 and source[0].isalnum()
+    if not is_hub_name or folder.parent.is_dir():
+        raise FileNotFoundError(f"there is no model folder {source}")
+    try:
+        return Path(snapshot_download(str(source), allow_patterns=[CONFIG, WEIGHTS]))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(f"{source} is neither a folder nor a model that Hugging Face serves: {error}") from error
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} is not a saved model: it has no {CONFIG}")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if not isinstance(config, dict) or config.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by attn_vlad")
+    if config.get("version") != VERSION:
+        raise ValueError(f"{path} has format version {config.get('version')}, newer than {VERSION}: upgrade attn_vlad")
+    return config
+
+
+@torch.no_grad()
+def _can_rebuild(backbone: Backbone) -> bool:
+    """Whether `backbone.config` gives a network that, with the same weights, computes the same."""
+    example = backbone.example()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            rebuilt = build_backbone(backbone.config, list(backbone.preprocessing.size)).to(example).eval()
+        rebuilt.load_state_dict(backbone.state_dict())
+        found = rebuilt(example).float()
+    except (RuntimeError, ValueError, TypeError, AssertionError):
+        return False
+    with evaluating(backbone):
+        expected = backbone(example).float()
+    tolerance = max(1e-4, 8 * torch.finfo(example.dtype).eps)
+    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
