@@ -82,7 +82,9 @@ def floor_routes(x: Tensor, clusters: int, backward: bool) -> list[list[Callable
     if x.stride(1) == 1:
         scores.append(partial(conv2d, x.mT[..., None], weight[..., None, None]))
     elif torch.backends.mkldnn.is_available():
-        scores.append(partial(torch.ops.mkldnn._linear_pointwise.default, x, weight.T.contiguous().T, None, "none", [], ""))
+        scores.append(
+            partial(torch.ops.mkldnn._linear_pointwise.default, x, weight.T.contiguous().T, None, "none", [], "")
+        )
     if not backward:
         return [scores, sums]
     # The two products for x's gradient share their output, so they run as one of twice the depth.

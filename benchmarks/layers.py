@@ -1,6 +1,6 @@
 """The layers on the CPU in fp32, beside the loop, the matmul form (eager and compiled) and the bare products.
 
-    python -m benchmarks.layers [--passes forward backward] [--shapes 0 3] [--no-compile]
+python -m benchmarks.layers [--passes forward backward] [--shapes 0 3] [--no-compile]
 """
 
 import argparse
@@ -123,7 +123,9 @@ def main() -> None:
     arguments = parser.parse_args()
     print(machine())
     for name in arguments.passes:
-        results = {SHAPES[i]: measure(SHAPES[i], name == "backward", not arguments.no_compile) for i in arguments.shapes}
+        results = {
+            SHAPES[i]: measure(SHAPES[i], name == "backward", not arguments.no_compile) for i in arguments.shapes
+        }
         times, memory = ({shape: result[part] for shape, result in results.items()} for part in (0, 1))
         title = "forward" if name == "forward" else "forward and backward"
         plain = ["ours", "floor", "loop", "matmul", "matmul compiled"]

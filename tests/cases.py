@@ -1,6 +1,7 @@
 """Layers and inputs for tests, and the comparison of two backends on them."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,25 @@ LAYERS = {
     "attn-softmax": lambda dim, k, **o: av.AttnVLAD(dim, k, non_local="softmax", spatial_target="descriptor", **o),
     "attn-covariance": lambda dim, k, **o: av.AttnVLAD(dim, k, non_local="covariance", **o),
 }
+
+
+def count_calls(monkeypatch, modules):
+    """A counter of the calls of each named op, and of its backward pass, in the module that implements it."""
+    calls = Counter()
+
+    def spy(module, name):
+        original = getattr(module, name)
+
+        def counted(*args):
+            calls[name] += 1
+            return original(*args)
+
+        monkeypatch.setattr(module, name, counted)
+
+    for name, module in modules.items():
+        spy(module, name)
+        spy(module, f"{name}_backward")
+    return calls
 
 
 def perturb(layer, amount=0.3):

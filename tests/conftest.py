@@ -1,12 +1,17 @@
 import os
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Without a GPU the kernels run under Triton's interpreter, which must be chosen before Triton loads.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 from attn_vlad.ops import fused, fused_normalize
+
+from .cases import count_calls
 
 settings.register_profile(
     "quick", max_examples=100, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -33,18 +38,29 @@ def data_folder():
 @pytest.fixture
 def fused_calls(monkeypatch):
     """Counts the calls of the fused PyTorch backend by name."""
-    calls = Counter()
+    return count_calls(monkeypatch, {"aggregate": fused, "normalize": fused_normalize})
 
-    def spy(module, name):
-        original = getattr(module, name)
 
-        def counted(*args):
-            calls[name] += 1
-            return original(*args)
+@pytest.fixture(scope="session")
+def photos():
+    """Eight of scikit-image's real photos as uint8 pixels [8,3,224,224]."""
+    from skimage import data
 
-        monkeypatch.setattr(module, name, counted)
+    names = ["astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "retina", "immunohistochemistry"]
+    arrays = [getattr(data, name)() for name in names] + [data.stereo_motorcycle()[0]]
+    tensors = (torch.tensor(array).permute(2, 0, 1)[None] for array in arrays)
+    return torch.cat([torch.nn.functional.interpolate(t, (224, 224), mode="bilinear", antialias=True) for t in tensors])
 
-    for module, name in ((fused, "aggregate"), (fused_normalize, "normalize")):
-        spy(module, name)
-        spy(module, f"{name}_backward")
-    return calls
+
+@pytest.fixture(
+    scope="session",
+    params=[("resnet18", "layer3"), ("vit_small_patch14_dinov2.lvd142m", "value")],
+    ids=["resnet", "dinov2"],
+)
+def real_features(request, photos):
+    """A pretrained backbone's maps [8,D,h,w] of the photos."""
+    from attn_vlad.backbones import create_backbone
+
+    backbone = create_backbone(request.param[0], features=request.param[1]).eval()
+    with torch.no_grad():
+        return backbone(backbone.preprocessing.normalize(photos))

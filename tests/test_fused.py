@@ -105,7 +105,9 @@ def test_order_of_positions_and_masked_padding_change_nothing(case):
     for sample, together in enumerate(layer(x, mask, weights)):
         order = torch.randperm(flat.x.shape[1])
         order = order if mask is None else order[flat.mask[sample, order]]
-        alone = tokens(flat.x[None, sample, order], weights=None if weights is None else flat.weights[None, sample, order])
+        alone = tokens(
+            flat.x[None, sample, order], weights=None if weights is None else flat.weights[None, sample, order]
+        )
         torch.testing.assert_close(alone[0], together, atol=1e-8, rtol=0)
 
 

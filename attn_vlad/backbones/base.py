@@ -51,7 +51,7 @@ class Preprocessing:
 
 
 class Backbone(nn.Module):
-    """Images [B,C,H,W] to a map [B,D,h,w] or tokens [B,N,D]. If it `takes_clips`, [B,C,T,H,W] to [B,D,t,h,w] or tokens."""
+    """Images [B,C,H,W] to a map [B,D,h,w] or tokens [B,N,D]. With `takes_clips`, each gains an axis T."""
 
     dim: int
     preprocessing: Preprocessing

@@ -30,11 +30,15 @@ def create_backbone(
         kind = "torchvision"
     else:
         similar = difflib.get_close_matches(bare, timm.list_models() + list_models())
-        raise ValueError(f"neither timm nor torchvision has a model {name!r}" + (f"; similar: {similar}" if similar else ""))
+        raise ValueError(
+            f"neither timm nor torchvision has a model {name!r}" + (f"; similar: {similar}" if similar else "")
+        )
     return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
 
 
-def wrap_network(network: nn.Module, features: str | int | None = None, image_size: ImageSize | None = None) -> Backbone:
+def wrap_network(
+    network: nn.Module, features: str | int | None = None, image_size: ImageSize | None = None
+) -> Backbone:
     """A backbone made from a copy of a timm or torchvision model."""
     is_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_features")
     return (TimmBackbone if is_timm else TorchvisionBackbone)(copy.deepcopy(network), features, image_size)

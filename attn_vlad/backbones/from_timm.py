@@ -58,17 +58,25 @@ class TimmBackbone(Backbone):
                 self._stage = _stage_index(network, features)
             if self._stage is None and not self._recognise_output(example):
                 self._stage = -1
-            if self._stage is not None and not hasattr(network, "forward_intermediates"):
+            if self._stage is not None and not self._gives_stage(example):
                 raise UnsupportedModelError(f"cannot tell which outputs of {name} are its local descriptors")
             self.record_shape(drop_unused(self, example))
 
     @classmethod
     def create(
-        cls, name: str, pretrained: bool, features: str | int | None, image_size: ImageSize | None, options: dict[str, Any]
+        cls,
+        name: str,
+        pretrained: bool,
+        features: str | int | None,
+        image_size: ImageSize | None,
+        options: dict[str, Any],
     ) -> Self:
         defaults: dict[str, Any] = {}
         if timm.models.is_model_in_modules(name, _ANY_SIZE):
-            defaults = {"dynamic_img_size": True, "dynamic_img_pad": "hybrid" not in timm.models.model_entrypoint(name).__module__}
+            defaults = {
+                "dynamic_img_size": True,
+                "dynamic_img_pad": "hybrid" not in timm.models.model_entrypoint(name).__module__,
+            }
         elif image_size is not None and timm.is_model(name) and timm.get_pretrained_cfg_value(name, "fixed_input_size"):
             defaults = {"img_size": list(as_size(image_size))}
         options = defaults | options
@@ -89,8 +97,17 @@ class TimmBackbone(Backbone):
         return self.network.patch_embed.dynamic_feat_size(images.shape[2:])
 
     @torch.no_grad()
+    def _gives_stage(self, example: Tensor) -> bool:
+        """Whether `forward_intermediates` gives a map as wide as `feature_info` says that the stage is."""
+        try:
+            output, stage = self(example), self.network.feature_info[self._stage]
+        except (AttributeError, RuntimeError, TypeError):
+            return False
+        return isinstance(output, Tensor) and output.ndim == 4 and output.shape[1] == stage["num_chs"]
+
+    @torch.no_grad()
     def _recognise_output(self, example: Tensor) -> bool:
-        """Set the format of `forward_features`, or return False if its output is not plainly one vector per position."""
+        """Set the format of `forward_features`, or return False unless it plainly gives one vector per position."""
         output = self.network.forward_features(example)
         if not isinstance(output, Tensor):
             return False
@@ -112,7 +129,9 @@ class TimmBackbone(Backbone):
 
 
 def build_network(name: str, options: dict[str, Any], pretrained: bool = False) -> Any:
-    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+    arguments: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in options.items()
+    }
     # Naming `checkpoint_path` here keeps a saved config from pointing timm at a file.
     return timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **arguments)
 
@@ -133,7 +152,7 @@ def _preprocessing(network: Any, image_size: ImageSize | None) -> Preprocessing:
     convolution = first_convolution(network)
     channels = getattr(network, "in_chans", None) or (convolution.in_channels if convolution else 3)
     mean, std = (channel_statistics(data[key], channels) for key in ("mean", "std"))
-    size = as_size(image_size or built_for)
+    size = as_size(built_for if image_size is None else image_size)
     if getattr(network, "dynamic_img_size", False):
         return Preprocessing(mean, std, size, multiple=network.patch_embed.feat_ratio())
     if network.pretrained_cfg.get("fixed_input_size"):

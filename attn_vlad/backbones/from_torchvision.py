@@ -1,12 +1,13 @@
 """torchvision's image and video classifiers as backbones."""
 
+from collections import OrderedDict
 from typing import Any, NamedTuple, Self
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision import models
 from torchvision.models import video
-from torchvision.models.feature_extraction import create_feature_extractor
 
 from .base import (
     Backbone,
@@ -21,7 +22,7 @@ from .base import (
 
 
 class _Family(NamedTuple):
-    last: str  # The node that gives the last local descriptors.
+    last: str  # The child that gives the last local descriptors. Those before it run in the order they are listed.
     channels_last: bool = False  # Whether the stages inside do.
     fixed_size: bool = False
 
@@ -31,12 +32,10 @@ _FAMILIES: dict[type, _Family] = {
         [models.AlexNet, models.VGG, models.SqueezeNet, models.ConvNeXt, models.EfficientNet, video.S3D],
         _Family("features"),
     ),
-    models.MobileNetV2: _Family("features"),
-    models.MobileNetV3: _Family("features"),
+    **dict.fromkeys([models.MobileNetV2, models.MobileNetV3, models.DenseNet], _Family("features")),
     models.ResNet: _Family("layer4"),
     video.VideoResNet: _Family("layer4"),
     models.RegNet: _Family("trunk_output"),
-    models.DenseNet: _Family("relu"),
     models.ShuffleNetV2: _Family("conv5"),
     models.MNASNet: _Family("layers"),
     models.GoogLeNet: _Family("inception5b"),
@@ -82,24 +81,23 @@ class TorchvisionBackbone(Backbone):
         self.takes_clips = isinstance(convolution, nn.Conv3d)
         preset = models.get_model_weights(name)["DEFAULT"].transforms()
         mean, std = (channel_statistics(values, convolution.in_channels) for values in (preset.mean, preset.std))
-        size = as_size(image_size or options.get("image_size") or preset.crop_size[0])
+        size = as_size(options.get("image_size", preset.crop_size[0]) if image_size is None else image_size)
         self.preprocessing = Preprocessing(mean, std, size, "stretch" if family.fixed_size else "area", 32)
 
-        # The extractor stops at the node, and keeps only the modules before it.
-        self.network = create_feature_extractor(
-            network, {str(features or family.last): "features"}, suppress_diff_warning=True
-        )
+        self.network = _trunk(network, family.last, features)
         self.training = network.training
         self._channels_last = family.channels_last
         with evaluating(self), torch.no_grad():
-            output = self(self.example())
-        if output.ndim < 3:
-            raise ValueError(f"expected local descriptors from features={features!r}, got shape {list(output.shape)}")
-        self.record_shape(output)
+            self.record_shape(self(self.example()))
 
     @classmethod
     def create(
-        cls, name: str, pretrained: bool, features: str | int | None, image_size: ImageSize | None, options: dict[str, Any]
+        cls,
+        name: str,
+        pretrained: bool,
+        features: str | int | None,
+        image_size: ImageSize | None,
+        options: dict[str, Any],
     ) -> Self:
         if name.startswith("vit_") and image_size is not None:
             options = {"image_size": as_size(image_size)[0]} | options
@@ -107,10 +105,57 @@ class TorchvisionBackbone(Backbone):
         return cls(network, features, image_size, name, options)
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.network(images)["features"]
-        if output.ndim == 3:
-            return output[:, 1:]  # ViT and MViT put their class token first.
+        output = self.network(images)
         return output.movedim(-1, 1) if self._channels_last else output
+
+
+class _PatchTokens(nn.Module):
+    """Puts all patch tokens where a ViT's `forward` takes the class token from."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, None, 1:]
+
+
+class _InceptionInput(nn.Module):
+    """From ImageNet's normalisation to the range ±1, as `transform_input=True` does."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(rgb)[:, None, None] for rgb in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+        return 2 * (images * std + mean) - 1
+
+
+def _trunk(network: Any, last: str, features: str | int | None) -> nn.Module:
+    if isinstance(network, models.VisionTransformer | video.MViT):
+        if features is not None:
+            raise ValueError(
+                f"torchvision's {type(network).__name__} gives only its last tokens, got features={features!r}"
+            )
+        setattr(network, last, nn.Sequential(getattr(network, last), _PatchTokens()))
+        setattr(network, "heads" if hasattr(network, "heads") else "head", nn.Identity())
+        return network
+    stages: list[tuple[str, nn.Module]] = (
+        [("rescale", _InceptionInput())] if getattr(network, "transform_input", False) else []
+    )
+    for name, child in network.named_children():
+        if name != "AuxLogits":
+            stages.append((name, nn.Sequential(*child) if isinstance(child, nn.ModuleList) else child))
+    trunk = _up_to(nn.Sequential(OrderedDict(stages)), last)
+    if features is not None:
+        return _up_to(trunk, str(features))
+    return trunk.append(nn.ReLU()) if isinstance(network, models.DenseNet) else trunk
+
+
+def _up_to(stages: nn.Module, path: str) -> nn.Sequential:
+    """The stages as far as the one named by `path`, such as "layer3" or "features.28"."""
+    name, _, rest = path.partition(".")
+    children = list(stages._modules.items()) if isinstance(stages, nn.Sequential) else []
+    names = [key for key, _ in children]
+    if name not in names:
+        raise ValueError(f"expected features to name one of the stages {names}, got {name!r}")
+    kept: Any = OrderedDict(children[: names.index(name) + 1])
+    if rest:
+        kept[name] = _up_to(kept[name], rest)
+    return nn.Sequential(kept)
 
 
 def _closest_name(network: nn.Module) -> str:

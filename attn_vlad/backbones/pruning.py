@@ -9,9 +9,13 @@ def drop_unused(module: nn.Module, example: Tensor) -> Tensor:
     frozen = [parameter for parameter in module.parameters() if not parameter.requires_grad]
     for parameter in frozen:
         parameter.requires_grad_(True)
+    called: set[nn.Module] = set()
+    hooks = [part.register_forward_pre_hook(lambda part, _: called.add(part)) for part in module.modules()]
     with torch.enable_grad():
         output = module(example)
-    _drop(module, _leaves(output))
+    for hook in hooks:
+        hook.remove()
+    _drop(module, _leaves(output), called)
     for parameter in frozen:
         parameter.requires_grad_(False)
     return output.detach()
@@ -27,7 +31,7 @@ def _leaves(output: Tensor) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
-def _drop(module: nn.Module, used: set[int]) -> None:
+def _drop(module: nn.Module, used: set[int], called: set[nn.Module]) -> None:
     for name, parameter in list(module.named_parameters(recurse=False)):
         if id(parameter) not in used:
             # The network may still read its shape or dtype.
@@ -35,14 +39,7 @@ def _drop(module: nn.Module, used: set[int]) -> None:
             module.register_buffer(name, parameter.detach())
     for name, child in list(module.named_children()):
         parameters = {id(parameter) for parameter in child.parameters()}
-        if parameters and not parameters & used:
-            setattr(module, name, _Removed())
+        if parameters and not parameters & used and called.isdisjoint(child.modules()):
+            setattr(module, name, nn.Sequential())
         else:
-            _drop(child, used)
-
-
-class _Removed(nn.Sequential):
-    """Stands for a module, or a list of them, whose result is never used."""
-
-    def forward(self, input: Tensor, *_: object, **__: object) -> Tensor:
-        return input
+            _drop(child, used, called)

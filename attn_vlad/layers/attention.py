@@ -62,7 +62,7 @@ class ChannelAttention(nn.Module):
         """The weights [B,D]."""
         given = flatten(x, self.dim, self.layout, mask)
         with ops.full_precision(x):
-            return self.wide_gate(given, ops.choose_backend("auto", x)).to(x.dtype)
+            return self.wide_gate(given, ops.choose_backend("auto")).to(x.dtype)
 
     def wide_gate(self, given: Descriptors, backend: str) -> Tensor:
         """The weights [B,D] in float32 or wider. Call it with autocast off."""
@@ -76,7 +76,7 @@ def masked_mean(x: Tensor, mask: Tensor | None, backend: str) -> Tensor:
     if mask is None:
         # Sums accumulate in float32 anyway, and naming a dtype copies x; only a float16 result could overflow.
         total = x.sum(1, dtype=dtype if x.dtype == torch.float16 or backend == "reference" else None)
-        return total.to(dtype) / torch.sym_max(x.shape[1], 1)
+        return total.to(dtype).div(torch.sym_max(x.shape[1], 1))
     # A single cluster takes every position whole, and the op skips masked values without a copy of x.
     operands = ops.Operands(x, x.new_zeros(1, x.shape[2], dtype=dtype), mask=mask)
     result = ops.aggregate(operands, ops.Options(clusters=1, normalize=False), backend)

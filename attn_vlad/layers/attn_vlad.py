@@ -46,7 +46,9 @@ class AttnVLAD(VLAD):
         super().__init__(dim, num_clusters, **options)
         check_choice("attention", attention, ("both", "spatial", "channel", None))
         check_choice("spatial_target", spatial_target, ("assignment", "descriptor"))
-        forms = list(non_local) if isinstance(non_local, list | tuple) else [] if non_local is None else [non_local]
+        forms: list = (
+            list(non_local) if isinstance(non_local, list | tuple) else [] if non_local is None else [non_local]
+        )
         if len(set(forms)) < len(forms):
             raise ValueError(f"expected each non-local form once, got {forms}")
         self.attention, self.spatial_target = attention, spatial_target
@@ -101,7 +103,9 @@ class AttnVLAD(VLAD):
             channel_gate=None if self.channel is None else self.channel.wide_gate(given, backend),
         )
         gate_descriptors, keep_positions = self.spatial_target == "descriptor", explain or len(positional) > 0
-        options = ops.Options(self.num_clusters, self.num_ghosts, self.normalize_input, gate_descriptors, keep_positions)
+        options = ops.Options(
+            self.num_clusters, self.num_ghosts, self.normalize_input, gate_descriptors, keep_positions
+        )
         result = ops.aggregate(operands, options, backend)
         state = State(result.sums, result.mass, {}, given.x.dtype)
         if not keep_positions:
@@ -149,7 +153,7 @@ class AttnVLAD(VLAD):
         if self.channel is None:
             return given.x
         with ops.full_precision(given.x):
-            return given.x * self.channel.wide_gate(given, ops.choose_backend("auto", given.x))[:, None]
+            return given.x * self.channel.wide_gate(given, ops.choose_backend("auto"))[:, None]
 
     def _check_streams(self) -> None:
         if self.channel is not None or "softmax" in self.non_local_weight:

@@ -28,7 +28,7 @@ class AveragePool(nn.Module):
             return self._pool(given.x, given.mask).to(x.dtype)
 
     def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return masked_mean(x, mask, ops.choose_backend("auto", x))
+        return masked_mean(x, mask, ops.choose_backend("auto"))
 
 
 class GeM(AveragePool):

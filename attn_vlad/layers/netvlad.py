@@ -123,14 +123,16 @@ class VLAD(nn.Module):
         if state is None:
             return new
         if state.sums.shape != new.sums.shape:
-            raise ValueError(f"expected a piece that gives [B,K,D] = {list(state.sums.shape)}, got {list(new.sums.shape)}")
+            raise ValueError(
+                f"expected a piece that gives [B,K,D] = {list(state.sums.shape)}, got {list(new.sums.shape)}"
+            )
         correlations = {name: state.correlations[name] + value for name, value in new.correlations.items()}
         return State(state.sums + new.sums, state.mass + new.mass, correlations, new.dtype)
 
     def finish(self, state: State) -> Tensor:
         """The descriptor [B, out_features] of all pieces given to `accumulate`."""
         with ops.full_precision(state.sums):
-            return self._finish(state, ops.choose_backend(self.backend, state.sums))
+            return self._finish(state, ops.choose_backend(self.backend))
 
     def explain(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Explanation:
         """The assignments, gates and correlations behind `forward`, in float32 or wider."""
@@ -193,7 +195,7 @@ class VLAD(nn.Module):
         given = flatten(x, self.dim, self.layout, mask, weights)
         if x.device != self.centroids.device:
             raise ValueError(f"expected x on {self.centroids.device}, where the layer is, got it on {x.device}")
-        return given, ops.choose_backend(self.backend, x)
+        return given, ops.choose_backend(self.backend)
 
     def _rows(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""

@@ -60,7 +60,10 @@ class NonLocalCorrelation(nn.Module):
             raise ValueError(f"expected assignments of shape {expected}, got {list(assignments.shape)}")
         with ops.full_precision(x):
             dtype = ops.wide(x.dtype)
-            descriptors, shares = given.x.to(dtype), flatten(assignments, assignments.shape[axis], self.layout).x.to(dtype)
+            descriptors, shares = (
+                given.x.to(dtype),
+                flatten(assignments, assignments.shape[axis], self.layout).x.to(dtype),
+            )
             if given.mask is not None:
                 descriptors, shares = (torch.where(given.mask[..., None], part, 0) for part in (descriptors, shares))
             if self.normalize_input and self.affinity != "covariance":
@@ -69,14 +72,16 @@ class NonLocalCorrelation(nn.Module):
             if self.affinity == "dot":
                 return self.from_sums(shares @ descriptors)
             projected = self.projection.to(dtype) @ descriptors.transpose(1, 2)
-            return self.from_positions(projected, shares, given.mask, ops.choose_backend(self.backend, x))
+            return self.from_positions(projected, shares, given.mask, ops.choose_backend(self.backend))
 
     def from_sums(self, sums: Tensor) -> Tensor:
         """Z for "dot" from M = AᵀX̂ [B,K,D], at a cost that does not depend on N."""
         theta, phi = project(sums, self.projection.to(sums.dtype)).chunk(2, dim=2)
         return theta @ phi.transpose(1, 2)
 
-    def from_positions(self, projected: Tensor, assignments: Tensor | None, mask: Tensor | None, backend: str) -> Tensor:
+    def from_positions(
+        self, projected: Tensor, assignments: Tensor | None, mask: Tensor | None, backend: str
+    ) -> Tensor:
         """Z for the other forms from `projection` times each descriptor [B,·,N], and the assignments [B,K,N]."""
         if self.affinity == "covariance":
             return projected @ projected.transpose(1, 2)

@@ -25,7 +25,9 @@ class Whitening(nn.Module):
 
     def forward(self, descriptors: Tensor) -> Tensor:
         if descriptors.shape[-1] != self.in_features:
-            raise ValueError(f"expected {self.in_features} values on the last axis, got shape {list(descriptors.shape)}")
+            raise ValueError(
+                f"expected {self.in_features} values on the last axis, got shape {list(descriptors.shape)}"
+            )
         with ops.full_precision(descriptors):
             dtype = ops.wide(descriptors.dtype)
             projected = nn.functional.linear(descriptors.to(dtype), self.weight.to(dtype), self.bias.to(dtype))

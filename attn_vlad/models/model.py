@@ -125,7 +125,9 @@ class Model(nn.Module):
                 self.reduce.bias.copy_(-axes @ mean)
                 sample = (sample - mean) @ axes.T
             if isinstance(self.pool, VLAD):
-                self.pool.init_from_data(sample[None], seed=seed, sharpness=sharpness, max_descriptors=max(len(sample), MAX_DESCRIPTORS))
+                self.pool.init_from_data(
+                    sample[None], seed=seed, sharpness=sharpness, max_descriptors=max(len(sample), MAX_DESCRIPTORS)
+                )
         return self
 
     def save_pretrained(self, folder: PathLike) -> None:
@@ -156,7 +158,11 @@ class Model(nn.Module):
             pooled = _unit(frames.unflatten(0, features.shape[:2]).sum(1))
         else:
             pooled = self.pool(features, mask)
-        return pooled if self.whitening is None else self.whitening(pooled if isinstance(self.pool, VLAD) else _unit(pooled))
+        return (
+            pooled
+            if self.whitening is None
+            else self.whitening(pooled if isinstance(self.pool, VLAD) else _unit(pooled))
+        )
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         channels = len(self.preprocessing.mean)

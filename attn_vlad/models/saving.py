@@ -33,7 +33,9 @@ def save_model(model: Model, folder: PathLike) -> None:
             "load_model(folder, network=...), passing the model that replace_pooling was given",
             stacklevel=3,
         )
-    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in model.state_dict().items()}
+    tensors = {
+        name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in model.state_dict().items()
+    }
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(json.dumps(config, indent=2, default=lambda number: number.item()) + "\n", "utf-8")
@@ -113,7 +115,9 @@ def _locate(source: PathLike) -> Path:
     try:
         return Path(snapshot_download(str(source), allow_patterns=[CONFIG, WEIGHTS]))
     except (OSError, ValueError) as error:
-        raise FileNotFoundError(f"{source} is neither a folder nor a model that Hugging Face serves: {error}") from error
+        raise FileNotFoundError(
+            f"{source} is neither a folder nor a model that Hugging Face serves: {error}"
+        ) from error
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -18,11 +18,12 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"expected a backend among {get_args(Backend)}, got {backend!r}")
 
 
-def choose_backend(backend: str, x: Tensor) -> str:
-    """The backend that runs now for x: "reference", "torch" or "triton"."""
+def choose_backend(backend: str) -> str:
+    """The backend that runs now: "reference", "torch" or "triton"."""
     check_backend(backend)
     if _needs_plain_autograd():
         return "reference"
+    # The kernels become a choice for "auto" only once they have passed, and measured faster, on a real GPU.
     return "torch" if backend == "auto" else backend
 
 

@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 from . import pieces
-from .operands import Aggregate, Operands, Options, empty_aggregate, empty_gradient, empty_per_position, is_channels_first
+from .operands import (
+    Aggregate,
+    Operands,
+    Options,
+    empty_aggregate,
+    empty_gradient,
+    empty_per_position,
+    is_channels_first,
+)
 from .products import prepare_left, product
 from .reference import multiply, reciprocal, spatial_gate
 
@@ -38,7 +45,9 @@ def aggregate(operands: Operands, options: Options) -> Aggregate:
         inverse = reciprocal(norms).unsqueeze(1)
         if options.keep_positions:
             result.norms[samples, positions] = norms
-        scores = torch.mul(scores, inverse, out=result.scores[samples, :, positions] if options.keep_positions else scores)
+        scores = torch.mul(
+            scores, inverse, out=result.scores[samples, :, positions] if options.keep_positions else scores
+        )
 
         probabilities, factor, stretch, _ = _assign(scores, piece, options)
         assignments = probabilities[:, : options.clusters] if options.ghosts else probabilities
@@ -55,11 +64,20 @@ def aggregate(operands: Operands, options: Options) -> Aggregate:
 
 
 def aggregate_backward(
-    operands: Operands, options: Options, scores: Tensor, norms: Tensor, upstream: list[Tensor | None], needs: list[bool]
+    operands: Operands,
+    options: Options,
+    scores: Tensor,
+    norms: Tensor,
+    upstream: list[Tensor | None],
+    needs: list[bool],
 ) -> list[Tensor | None]:
-    """Gradients of the operands that `needs` marks, from those of the `Aggregate`. The last two of these may be None."""
+    """Gradients of the operands that `needs` marks, from those of the `Aggregate`, whose last two may be None."""
     grads = [
-        None if operand is None or not needed else operand.new_zeros(operand.shape) if index else empty_gradient(operand)
+        None
+        if operand is None or not needed
+        else operand.new_zeros(operand.shape)
+        if index
+        else empty_gradient(operand)
         for index, (operand, needed) in enumerate(zip(operands, needs, strict=True))
     ]
     for samples, positions in pieces.cut(operands):
@@ -167,7 +185,7 @@ def _assign(scores: Tensor, piece: Operands, options: Options) -> _Assignment:
         logits = logits + piece.bias[:, None]
     # `softmax` would copy its input into row-major order.
     probabilities = logits.mT.softmax(2).mT if logits.stride(1) == 1 else logits.softmax(1)
-    threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)
+    torch.threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)
     factor = multiply(gate if stretch is None else None, piece.weights, piece.mask)
     return _Assignment(probabilities, None if factor is None else factor.to(scores.dtype)[:, None], stretch, gate)
 

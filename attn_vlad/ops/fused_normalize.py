@@ -52,10 +52,12 @@ def normalize_backward(residuals: Residuals, eps: float, upstream: Tensor) -> li
         d_tail = (d_tail - tail * (along_all * joint * joint)).mul_(joint).contiguous()
     d_sums = torch.addcmul(d_head, rows, along, value=-1, out=rows).mul_(intra * outer)
 
-    by_cluster = d_sums.transpose(0, 1)
-    d_mass = torch.bmm(centroids[:, None], by_cluster.mT)[:, 0].T.neg().contiguous()
-    d_centroids = torch.bmm(mass.T.neg().contiguous()[:, None], by_cluster)[:, 0]
-    return [d_sums, d_mass, d_centroids, d_tail]
+    d_mass = torch.bmm(centroids[:, None], d_sums.permute(1, 2, 0))[:, 0].T.neg().contiguous()
+    return [d_sums, d_mass, centroid_gradient(mass, d_sums), d_tail]
+
+
+def centroid_gradient(mass: Tensor, d_sums: Tensor) -> Tensor:
+    return torch.bmm(mass.T.neg().contiguous()[:, None], d_sums.transpose(0, 1))[:, 0]
 
 
 def _scales(rows: Tensor, tail: Tensor | None, eps: float) -> _Scales:

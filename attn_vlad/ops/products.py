@@ -48,7 +48,9 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _suits_onednn(operand: Tensor) -> bool:
-    return ONEDNN_IS_FASTER and operand.is_cpu and operand.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    return (
+        ONEDNN_IS_FASTER and operand.is_cpu and operand.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def _each_sample(left: Tensor, right: Tensor, flip: bool) -> Tensor:

@@ -72,7 +72,9 @@ def _(operands: list, options: list, backend: str) -> list[Tensor]:
     "aggregate_backward",
     "(Tensor?[] operands, int[] options, Tensor[] saved, Tensor?[] upstream, bool[] needs, str backend) -> Tensor[]",
 )
-def _aggregate_backward_op(operands: list, options: list, saved: list, upstream: list, needs: list, backend: str) -> list:
+def _aggregate_backward_op(
+    operands: list, options: list, saved: list, upstream: list, needs: list, backend: str
+) -> list:
     backward = _implementation(backend, fused).aggregate_backward
     return _present(backward(Operands(*operands), Options(*options), *saved, upstream, needs))
 
