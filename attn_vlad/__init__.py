@@ -18,12 +18,16 @@ _HOMES = {
         "Whitening",
     ],
     "models": ["Model", "create_model", "load_model", "replace_pooling"],
+    "data": ["list_photos"],
+    "retrieval": ["Index", "Match"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from .data import *  # noqa: F403
     from .layers import *  # noqa: F403
     from .models import *  # noqa: F403
+    from .retrieval import *  # noqa: F403
 else:
 
     def __getattr__(name):

@@ -68,7 +68,7 @@ def test_kernels_equal_reference_in_outputs_and_gradients(case, processors, x_gr
         ("attn-dot", (2, 530, 200, 20), True),
         ("attn-softmax", (3, 70, 96, 70), False),
         ("attn-covariance", (3, 49, 130, 16), True),
-        ("ghost", (2, 70, 2048, 254), False),
+        ("ghost", (3, 100, 2048, 254), False),
     ],
 )
 def test_initialised_weights_with_nearly_empty_clusters(name, shape, first, dtype, kernel_calls):

@@ -27,6 +27,8 @@ class Preprocessing:
     """"stretch" resizes to `size`. "area" keeps the aspect ratio, at as many pixels as `size` has."""
     multiple: int = 1
     """With "area", both sides are multiples of this."""
+    use_exif: bool = True
+    """Turn a photo upright as its EXIF tag says."""
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "size"):

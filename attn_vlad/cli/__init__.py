@@ -1,0 +1,28 @@
+"""The `attn-vlad` command. It parses and prints; each command imports what it needs, so `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from ..extras import MissingExtraError
+from .commands import app
+from .output import log_to_terminal, say
+
+
+def main() -> None:
+    """Run the command line. A user's mistake ends in one line and a non-zero status."""
+    log_to_terminal()
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attn-vlad", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See attn-vlad --help.", 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError, MissingExtraError) as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    say(f"error: {' '.join(message.split())}")
+    sys.exit(status)

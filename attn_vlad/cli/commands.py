@@ -1,0 +1,258 @@
+"""The commands."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .output import print_matches, print_summary, printable, progress_bar, say
+
+if TYPE_CHECKING:
+    from ..retrieval import Index
+    from ..retrieval.searcher import Answer
+
+app = typer.Typer(
+    help="Photo search with VLAD descriptors.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+IndexPath = Annotated[Path, typer.Argument(metavar="INDEX", help="A folder written by `attn-vlad index`.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
+Count = Annotated[int, typer.Option("-k", min=1, help="Matches for each query.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps. By default a GPU if there is one.")]
+Rerank = Annotated[bool, typer.Option(help="Compare the best candidates patch by patch.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FullPrecision = Annotated[bool, typer.Option("--full-precision", help="Keep the backbone in float32.")]
+
+# Above the 200 megapixels of phone cameras. Pillow refuses twice its setting, and warns from the setting on.
+_MAX_PIXELS = 260_000_000
+_DEMO_PHOTOS, _DEMO_QUERIES = 300, 6
+
+
+@app.command()
+def demo(
+    photos: Annotated[
+        Path | None, typer.Argument(help="A folder of photos. By default scikit-image's samples.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write a page with pictures to this HTML file.")] = None,
+    device: Device = None,
+) -> None:
+    """Index some photos in a temporary folder, and find them from altered views."""
+    import tempfile
+
+    from ..data.folders import list_photos
+    from ..retrieval import Index
+    from ..retrieval.demo import copy_samples, make_views
+    from ..retrieval.report import write_report
+
+    _set_up(report)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        if photos is None:
+            say("No folder given: using the real photos that scikit-image ships.")
+            copy_samples(photos := scratch / "photos")
+        files = list_photos([photos])
+        if len(files) > _DEMO_PHOTOS:
+            say(f"Using {_DEMO_PHOTOS} of the {len(files)} photos; `attn-vlad index` takes them all.")
+            files = [files[place * len(files) // _DEMO_PHOTOS] for place in range(_DEMO_PHOTOS)]
+        say("Loading DINOv2-S (an 88 MB download the first time) and fitting AttnVLAD to the photos.")
+        with Index.create(scratch / "index", device=device) as index:
+            with progress_bar("Indexing") as progress:
+                index.add(
+                    files,
+                    [str(file.relative_to(photos if photos.is_dir() else photos.parent)) for file in files],
+                    progress=progress,
+                )
+            say("The queries are warped and relit views of indexed photos.")
+            views = make_views([photo.path for photo in index if photo.path], scratch / "views", _DEMO_QUERIES)
+            answers = _answers(index, list(views), 3, True, lambda *_: None, len(views))
+            for view, answer in answers:
+                print_matches(f"view of {views[view].name}", [replace(match, path=None) for match in answer.matches])
+            found = sum(answer.matches[0].path == views[view] for view, answer in answers)
+            print(f"{found} of {len(views)} views found their own photo first, among {len(index)} photos.")
+            if report is not None:
+                write_report(index, answers, report, len(answers))
+                say(f"wrote {report}")
+
+
+@app.command()
+def index(
+    photos: Annotated[Path, typer.Argument(help="A folder of photos, read with its subfolders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="INDEX", help="The index to create or update.")],
+    model: Annotated[str | None, typer.Option(help="A timm name or a saved model. By default DINOv2-S.")] = None,
+    device: Device = None,
+    full_precision: FullPrecision = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="For a new index's k-means.")] = 0,
+    prune: Annotated[bool, typer.Option("--prune", help="Drop missing photos even if most are missing.")] = False,
+) -> None:
+    """Index a folder. Run again, it handles only new, changed and deleted files."""
+    from ..retrieval import Index, distributed, sync
+
+    _set_up()
+    with distributed.launched_team(device, full_precision) as team:
+        if team is not None and not distributed.is_first():
+            team.serve()
+            return
+        sync.check_folder(photos)
+        with (
+            Index.create(
+                output, model, seed=seed, device=team.device if team else device, full_precision=full_precision
+            ) as built,
+            progress_bar("Indexing") as progress,
+        ):
+            summary = built.update(photos, prune=prune, progress=progress, team=team)
+            total = len(built)
+    print_summary(summary, total)
+    if not total:
+        raise ValueError(f"none of the photos in {photos} could be read")
+
+
+@app.command()
+def search(
+    index: IndexPath,
+    queries: Annotated[list[Path], typer.Argument(metavar="QUERY...", help="Photos, or folders of them.")],
+    k: Count = 5,
+    as_json: Json = False,
+    report: Annotated[Path | None, typer.Option(help="Also write a page with pictures to this HTML file.")] = None,
+    rerank: Rerank = True,
+    device: Device = None,
+    full_precision: FullPrecision = False,
+) -> None:
+    """Find each query's best matches."""
+    from ..data.folders import list_photos
+    from ..retrieval.report import MAX_QUERIES, write_report
+
+    opened, files, answered = _open(index, device, full_precision, report), list_photos(queries), []
+
+    def show(file: Path, answer: "Answer") -> None:
+        answered.append(file)
+        print_matches(file, answer.matches, as_json)
+
+    answers = _answers(opened, files, k, rerank, show, MAX_QUERIES if report else 0)
+    if len(answered) < len(files):
+        say(f"{len(files) - len(answered)} of {len(files)} queries skipped")
+    if not answered:
+        raise ValueError("none of the queries could be read")
+    if report is not None:
+        write_report(opened, answers, report, len(answered), rerank)
+        say(f"wrote {report}")
+
+
+@app.command()
+def pairs(
+    index: IndexPath,
+    output: Output,
+    queries: Annotated[Path | None, typer.Option(help="A folder of queries. By default the indexed photos.")] = None,
+    k: Count = 20,
+    rerank: Rerank = True,
+    device: Device = None,
+) -> None:
+    """Write image pairs for hloc or COLMAP."""
+    from ..retrieval.hloc import write_pairs
+
+    with progress_bar("Pairing") as progress:
+        count = write_pairs(_open(index, device, output=output), output, k, queries, rerank, progress)
+    say(f"wrote {count} pairs to {output}")
+
+
+@app.command("eval")
+def evaluate(
+    index: IndexPath,
+    queries: Annotated[Path, typer.Argument(help="A folder of queries.")],
+    truth: Annotated[str, typer.Option(help="What counts as a match: utm, frames, classes, or a CSV file.")],
+    tolerance: Annotated[float | None, typer.Option(min=0, help="Metres for utm (25), or frames (2).")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw recall@N to this .png, .svg or .pdf file.")] = None,
+    as_json: Json = False,
+    rerank: Rerank = True,
+    device: Device = None,
+) -> None:
+    """Measure recall@N and mAP."""
+    from ..data.folders import list_photos
+    from ..retrieval import evaluation
+
+    opened = _open(index, device, output=plot)
+    with progress_bar("Searching") as progress:
+        scores = evaluation.evaluate(opened, list_photos([queries]), truth, tolerance, rerank, progress)
+    if as_json:
+        print(json.dumps(asdict(scores)))
+    else:
+        print(
+            *(f"R@{n} {scores.recall[n - 1]:.1f}" for n in (1, 5, 10, 20)),
+            f"mAP {scores.mean_average_precision:.1f}",
+            sep="   ",
+        )
+        print(f"{scores.queries} queries, {scores.without_match} of them with no right answer in the index")
+    if plot is not None:
+        scores.plot(plot)
+        say(f"wrote {plot}")
+
+
+@app.command()
+def info(index: IndexPath, as_json: Json = False) -> None:
+    """Describe an index."""
+    facts = _open(index, "cpu").info()
+    print(json.dumps(facts) if as_json else "\n".join(f"{name:16} {printable(value)}" for name, value in facts.items()))
+
+
+@app.command()
+def export(index: IndexPath, output: Output) -> None:
+    """Write an index's descriptors as an .h5 file for hloc."""
+    from ..retrieval.hloc import write_descriptors
+
+    if output.suffix.lower() not in (".h5", ".hdf5"):
+        raise ValueError(f"expected an output that ends in .h5, got {output}")
+    say(f"wrote {write_descriptors(_open(index, 'cpu', output=output), output)} descriptors to {output}")
+
+
+def _set_up(output: Path | None = None) -> None:
+    """Set this process's limit on photo sizes, and check before any long work that `output` can be written."""
+    import warnings
+
+    from PIL import Image
+
+    from ..data.images import SUFFIXES
+
+    Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
+    warnings.filterwarnings("ignore", module="PIL")
+    if output is not None and (output.is_dir() or not output.parent.is_dir()):
+        raise ValueError(
+            f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
+        )
+    if (
+        output is not None
+        and output.exists()
+        and output.suffix.lower() in SUFFIXES - {".png"} | {".sqlite", ".safetensors"}
+    ):
+        raise ValueError(f"will not overwrite {output}")
+
+
+def _open(path: Path, device: str | None, full_precision: bool = False, output: Path | None = None) -> "Index":
+    from ..retrieval import Index
+
+    _set_up(output)
+    return Index.open(path, device=device, full_precision=full_precision)
+
+
+def _answers(
+    index: "Index", files: list[Path], k: int, rerank: bool, show: Callable[[Path, "Answer"], None], keep: int
+) -> list[tuple[Path, "Answer"]]:
+    """Show each file's answer as it comes, and return the first `keep`. A lone unreadable file is an error."""
+    from ..data.images import PhotoError
+
+    kept: list[tuple[Path, Answer]] = []
+    with progress_bar("Searching") as progress:
+        for done, (file, answer) in enumerate(zip(files, index.searcher.answer(files, k, rerank), strict=True), 1):
+            if not isinstance(answer, PhotoError):
+                show(file, answer)
+                kept += [(file, answer)] * (len(kept) < keep)
+            elif len(files) == 1:
+                raise answer
+            else:
+                say(f"skipped {answer}")
+            progress(done, len(files))
+    return kept

@@ -1,0 +1,78 @@
+"""Printing. Results go to standard output; progress and messages go to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..retrieval import Match, Summary
+
+
+def printable(text: object) -> str:
+    """A file's name may hold control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def say(message: object) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def log_to_terminal() -> None:
+    logging.getLogger("attn_vlad").handlers = [_Messages()]
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal; in a log, a line for each tenth of a long job."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, tenths = Console(stderr=True), 0
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task(label, total=None)
+
+        def update(done: int, total: int) -> None:
+            nonlocal tenths
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and total > 32 and 10 * done // total > tenths:
+                tenths = 10 * done // total
+                say(f"{label}: {done}/{total}")
+
+        yield update
+
+
+def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool = False) -> None:
+    if as_json:
+        results = [
+            {"path": str(match.path or match.id), "score": round(match.score, 6)}
+            | ({} if match.metadata is None else {"metadata": match.metadata})
+            for match in matches
+        ]
+        print(json.dumps({"query": str(query), "results": results}), flush=True)
+        return
+    print(printable(query))
+    for rank, match in enumerate(matches, 1):
+        print(f"{rank:5}  {match.score:6.3f}  {printable(match.path or match.id)}")
+
+
+def print_summary(summary: "Summary", total: int) -> None:
+    counts = {
+        "moved": summary.moved,
+        "removed": summary.removed,
+        "missing": summary.missing,
+        "skipped": len(summary.skipped),
+    }
+    changes = "".join(f", {count} {name}" for name, count in counts.items() if count)
+    say(f"{summary.added} new or changed{changes}; the index holds {total} photo{'s' * (total != 1)}")

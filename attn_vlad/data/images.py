@@ -1,0 +1,125 @@
+"""From a file or a frame in memory to upright RGB pixels of the size that a model takes."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from ..backbones import Preprocessing
+from ..extras import require
+from ..files import PathLike
+
+Photo = PathLike | Image.Image | np.ndarray | Tensor
+"""A file, a PIL image, a uint8 array [H,W,3] (RGB), [H,W,4] or [H,W], or a uint8 tensor [3,H,W]."""
+
+SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "tif",
+        "tiff",
+        "webp",
+        "heic",
+        "heif",
+        "hif",
+        "avif",
+        "bmp",
+        "gif",
+        "ppm",
+        "pgm",
+    ]
+)
+# Pillow goes by content, and among its other formats is EPS, which it hands to an interpreter.
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM")
+
+
+class PhotoError(ValueError):
+    """One file cannot be used. Others may be fine."""
+
+
+class Pixels(NamedTuple):
+    values: Tensor  # uint8 [C,H,W]
+    original_size: tuple[int, int]  # Width and height, upright.
+
+
+def is_file(photo: object) -> bool:
+    return isinstance(photo, str | os.PathLike)
+
+
+def load_pixels(photo: Photo, preprocessing: Preprocessing) -> Pixels:
+    """`photo`, resized as `preprocessing` says."""
+    if isinstance(photo, str | os.PathLike):
+        image, (width, height) = read_image(Path(photo), preprocessing)
+    else:
+        image = _to_rgb(frame_to_image(photo))
+        width, height = image.size
+    rows, columns = preprocessing.size_for(height, width)
+    image = image.resize((columns, rows), Image.Resampling.BICUBIC, reducing_gap=3)
+    image = image.convert("L") if len(preprocessing.mean) == 1 else image
+    return Pixels(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1), (width, height))
+
+
+def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, tuple[int, int]]:
+    """The RGB image, which for a JPEG is decoded only as finely as `preprocessing` needs, and its full size."""
+    formats = (*_FORMATS, *_heif_format())
+    try:
+        with Image.open(path, formats=formats) as image:
+            full = image.size
+            rows, columns = preprocessing.size_for(full[1], full[0])
+            # A stretched photo may yet be turned, so both sides must suffice for either.
+            image.draft(None, (columns, rows) if preprocessing.resize == "area" else (max(rows, columns),) * 2)
+            image.load()
+            stored = image.size
+            if preprocessing.use_exif:
+                ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image), full if image.size == stored else (full[1], full[0])
+    except UnidentifiedImageError as error:
+        raise PhotoError(f"{path}: not an image in a supported format") from error
+    except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+        raise PhotoError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def frame_to_image(frame: object) -> Image.Image:
+    """A frame in memory as a PIL image, or an error that says what a frame must be."""
+    if isinstance(frame, Image.Image):
+        return ImageOps.exif_transpose(frame)
+    if not isinstance(frame, np.ndarray | Tensor):
+        raise TypeError(f"expected a file, a PIL image, an array or a tensor, got {type(frame).__name__}")
+    valid = frame.dtype in (np.uint8, torch.uint8) and frame.ndim in (2, 3) and 0 not in frame.shape
+    if valid:
+        array = frame if isinstance(frame, np.ndarray) else frame.cpu().movedim(0, -1 if frame.ndim == 3 else 0).numpy()
+        array = np.atleast_3d(array)
+        if array.shape[2] in (1, 3, 4):
+            return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+    raise ValueError(
+        f"expected a frame as a uint8 array [H,W,3] or a uint8 tensor [3,H,W], got {frame.dtype} {list(frame.shape)}"
+    )
+
+
+@cache
+def _heif_format() -> tuple[str]:
+    require("pillow_heif", "retrieval").register_heif_opener()
+    return ("HEIF",)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """`convert` alone would clip 16-bit values, and show whatever colour lies under transparent pixels."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        peak = float(np.nanmax(values))
+        white = 65535 if image.mode != "F" and peak <= 65535 else 1 if peak <= 1 else max(255, peak)
+        grey = np.nan_to_num(values * np.float32(255 / white)).clip(0, 255).round()
+        grey[values == image.info.get("transparency")] = 255
+        image = Image.fromarray(grey.astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,168 @@
+"""Photos to local features and descriptors, as fast as the device allows."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from ..data.images import Photo, PhotoError, Pixels, is_file, load_pixels
+from ..layers import VLAD
+from ..models import Model, create_model
+from . import patches
+
+T = TypeVar("T")
+
+DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
+# Photos between two commits, and so the most work that a crash loses.
+CHUNK = 32
+# Nearly hard assignments retrieve a little better than the textbook α.
+_SHARPNESS = 4.0
+
+
+class Encoded(NamedTuple):
+    original_size: tuple[int, int]
+    digest: bytes | None
+    """Of the file's content."""
+    patches: bytes
+    descriptor: Tensor
+    features: Tensor | None
+    """[h,w,D], kept while the vocabulary may still change."""
+
+
+def retrieval_model(name: str = DEFAULT_MODEL) -> Model:
+    """A pretrained backbone under an AttnVLAD, with the settings that retrieve best without training."""
+    is_dino = name.startswith("vit_") and "dinov" in name
+    options: dict = {"features": "value", "image_size": 296} if is_dino else {}
+    return create_model(name, num_clusters=32, attention=None, non_local="softmax", **options).eval()
+
+
+def needs_vocabulary(model: Model) -> bool:
+    return isinstance(model.pool, VLAD) and model.pool.has_random_centroids
+
+
+def pooling_of(model: Model) -> nn.Module:
+    """The parts of `model` that a vocabulary sets."""
+    return nn.ModuleDict({name: part for name in ("reduce", "pool") if (part := getattr(model, name)) is not None})
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()[:16]
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or a GPU if there is one."""
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device {name} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+class Encoder:
+    """Takes over `model`. Its backbone runs in bfloat16 where the hardware has that, unless `full_precision`."""
+
+    def __init__(self, model: Model, device: torch.device, full_precision: bool = False) -> None:
+        self.fits_vocabulary = needs_vocabulary(model)
+        self.device = device
+        self.dtype = torch.bfloat16 if not full_precision and _has_bfloat16(device) else torch.float32
+        self.model = model.eval().to(device, torch.float32)
+        model.backbone.to(self.dtype)
+        self.vocabulary: bytes | None = None
+        self._batch = 8 if device.type == "cpu" else CHUNK
+
+    def use_vocabulary(self, vocabulary: bytes | None) -> None:
+        if vocabulary is not None and vocabulary != self.vocabulary:
+            pooling_of(self.model).load_state_dict(load(vocabulary))
+            self.vocabulary = vocabulary
+
+    def fit_vocabulary(self, sample: Tensor, seed: int) -> bytes:
+        """Fit the pooling to local descriptors [n,D], and return its weights."""
+        assert isinstance(self.model.pool, VLAD)
+        # One small photo may have fewer positions than there are clusters.
+        sample = sample.repeat(math.ceil(self.model.pool.assign.out_features / len(sample)), 1)
+        self.model.init_from_features(sample.to(self.device), seed=seed, sharpness=_SHARPNESS)
+        self.vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
+        return self.vocabulary
+
+    def encode(self, photos: Iterable[Photo], keep_features: bool = False) -> Iterator[list[Encoded | PhotoError]]:
+        """Chunk by chunk, each photo's encoding or the reason that it has none."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            waiting = []
+            for chunk in chunks(photos, CHUNK):
+                waiting.append(pool.map(self._load, chunk))
+                # A GPU computes while the next chunk decodes. A CPU is faster doing one after the other.
+                if len(waiting) > (self.device.type != "cpu"):
+                    yield self._encode_chunk(list(waiting.pop(0)), keep_features)
+            for loaded in waiting:
+                yield self._encode_chunk(list(loaded), keep_features)
+
+    @torch.no_grad()
+    def describe(self, features: Sequence[Tensor]) -> Tensor:
+        """Descriptors [n, size] on the CPU, from features [h,w,D] of any sizes."""
+        described = self._by_shape(lambda batch: self.model.describe_features(batch.float()).cpu(), features)
+        return torch.stack(described) if described else torch.empty(0, self.model.descriptor_size)
+
+    def _load(self, photo: Photo) -> tuple[Photo, Pixels, bytes | None] | PhotoError:
+        try:
+            pixels = load_pixels(photo, self.model.preprocessing)
+            return photo, pixels, file_digest(Path(photo)) if is_file(photo) else None  # type: ignore[arg-type]
+        except PhotoError as error:
+            return error
+        except OSError as error:
+            return PhotoError(f"{photo}: {error.strerror}")
+
+    @torch.no_grad()
+    def _encode_chunk(self, loaded: list, keep_features: bool) -> list[Encoded | PhotoError]:
+        good = [index for index, item in enumerate(loaded) if not isinstance(item, PhotoError)]
+        features = self._by_shape(self._features, [loaded[index][1].values for index in good])
+        for index, local, descriptor in zip(good, features, self.describe(features), strict=True):
+            photo, pixels, digest = loaded[index]
+            if not descriptor.isfinite().all():
+                loaded[index] = PhotoError(f"{photo if is_file(photo) else 'a frame'}: the model gives NaN for it")
+                continue
+            # A later vocabulary is fitted from the stored patches, so then none may be merged.
+            packed = patches.pack(local if self.fits_vocabulary else patches.shrink(local.float()))
+            kept = local.to("cpu", copy=True) if keep_features else None
+            loaded[index] = Encoded(pixels.original_size, digest, packed, descriptor.clone(), kept)
+        return loaded
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        features, _ = self.model.local_features(self.model.preprocessing.normalize(pixels).to(self.dtype))
+        if features.ndim == 4:
+            return features
+        rows = max(1, round(math.sqrt(features.shape[1] * pixels.shape[2] / pixels.shape[3])))
+        return features.unflatten(1, (rows if features.shape[1] % rows == 0 else 1, -1))
+
+    def _by_shape(self, function: Callable[[Tensor], Tensor], items: Sequence[Tensor]) -> list[Tensor]:
+        """`function` on batches of equally shaped items, with the results in the items' order."""
+        groups, results = defaultdict(list), {}
+        for index, item in enumerate(items):
+            groups[item.shape].append(index)
+        for group in groups.values():
+            for batch in chunks(group, self._batch):
+                stacked = torch.stack([items[index] for index in batch]).to(self.device)
+                results.update(zip(batch, function(stacked), strict=True))
+        return [results[index] for index in range(len(items))]
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

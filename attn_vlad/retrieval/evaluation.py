@@ -1,0 +1,96 @@
+"""Recall@N and mean average precision of an index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..data.folders import report_skipped
+from ..data.images import PhotoError
+from ..extras import require
+from . import truth
+from .index import Index
+from .searcher import SHORTLIST
+from .writer import Progress
+
+# Average precision looks this far down each ranking.
+DEPTH = 1000
+RECALL_DEPTH = 20
+
+
+@dataclass(frozen=True)
+class Scores:
+    recall: list[float]
+    """Recall@1 to recall@20, in percent of all queries."""
+    mean_average_precision: float
+    """In percent, over the queries that have a right answer."""
+    queries: int
+    without_match: int
+    """Queries that have no right answer in the index. They count as misses in the recall, as do unreadable ones."""
+
+    def plot(self, path: Path) -> None:
+        figure = require("matplotlib.figure", "retrieval").Figure(figsize=(5, 3.5), layout="constrained")
+        axes = figure.add_subplot(xlabel="N", ylabel="recall@N (%)", xticks=[1, 5, 10, 15, 20])
+        axes.plot(range(1, len(self.recall) + 1), self.recall, marker="o", markersize=4)
+        axes.set_title(f"{self.queries} queries, mAP {self.mean_average_precision:.1f}")
+        axes.grid(alpha=0.3)
+        figure.savefig(path, dpi=150)
+
+
+def evaluate(
+    index: Index,
+    queries: Sequence[Path],
+    rule: str,
+    tolerance: float | None = None,
+    rerank: bool = True,
+    progress: Progress | None = None,
+) -> Scores:
+    """`rule` is "utm" (25 m by default), "frames" (2 by default), "classes" or the path of a CSV file.
+
+    A query that is itself in the index is left out of its own ranking.
+    """
+    photos = list(index)
+    if not photos:
+        raise ValueError(f"the index {index.path} is empty")
+    names = [str(photo.path or photo.id) for photo in photos]
+    query_names = [str(query.parent.resolve() / query.name) for query in queries]
+    if rule == "utm":
+        positives = truth.by_distance(query_names, names, 25 if tolerance is None else tolerance)
+    elif rule == "frames":
+        positives = truth.by_frame(query_names, names, 2 if tolerance is None else tolerance)
+    elif rule == "classes":
+        positives = truth.by_class(query_names, names)
+    elif Path(rule).is_file():
+        positives = truth.by_table(query_names, names, Path(rule))
+    else:
+        raise ValueError(f"expected the truth as utm, frames, classes or a CSV file, got {rule}")
+
+    place_of_id, place_of_name = {p.id: i for i, p in enumerate(photos)}, {name: i for i, name in enumerate(names)}
+    own = [place_of_name.get(name, -1) for name in query_names]
+    positives = [right[right != place] if place >= 0 else right for right, place in zip(positives, own, strict=True)]
+    if not any(map(len, positives)):
+        raise ValueError(f"by the rule {rule}, no query has a right answer in the index")
+    hits = []
+    for done, answer in enumerate(index.searcher.answer(queries, DEPTH + 1, SHORTLIST if rerank else 0)):
+        if isinstance(answer, PhotoError):
+            report_skipped(answer)
+        ranking = np.array(
+            [] if isinstance(answer, PhotoError) else [place_of_id.get(m.id, -2) for m in answer.matches]
+        )
+        hits.append(np.flatnonzero(np.isin(ranking[ranking != own[done]][:DEPTH], positives[done])))
+        if progress is not None:
+            progress(done + 1, len(queries))
+    return score(hits, [len(right) for right in positives])
+
+
+def score(hits: Sequence[np.ndarray], counts: Sequence[int]) -> Scores:
+    """From each query's 0-based ranks of right answers, and the number of right answers that exist for it."""
+    first = np.array([ranks[0] if len(ranks) else np.inf for ranks in hits])
+    precisions = [
+        (np.arange(1, len(ranks) + 1) / (ranks + 1)).sum() / min(count, DEPTH)
+        for ranks, count in zip(hits, counts, strict=True)
+        if count
+    ]
+    recall = [100 * float((first < n).mean()) for n in range(1, RECALL_DEPTH + 1)]
+    return Scores(recall, 100 * float(np.mean(precisions)), len(hits), len(hits) - len(precisions))

@@ -1,0 +1,323 @@
+"""The index that users open, fill and search."""
+
+import json
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load
+from torch import Tensor
+
+from ..data.folders import list_photos
+from ..data.images import Photo, PhotoError, frame_to_image, is_file
+from ..files import PathLike
+from ..models import Model
+from . import storage, sync
+from .catalogue import Catalogue, Entry, Id, from_key, to_key
+from .distributed import Team
+from .encoder import Encoder, choose_device, pooling_of
+from .searcher import Match, Searcher
+from .vectors import wants_compression
+from .writer import SETTLED, Progress, Summary, Writer
+
+Device = str | torch.device | None
+
+
+class Index:
+    """A searchable collection of photos in a folder on disk, with all that a query needs. See docs/retrieval.md.
+
+    A photo is a file, a PIL image, a uint8 RGB array [H,W,3] or a uint8 tensor [3,H,W]. Every change is on the disk
+    when its call returns.
+    """
+
+    def __init__(self, catalogue: Catalogue, device: Device = None, full_precision: bool = False) -> None:
+        self.catalogue, self.path = catalogue, catalogue.path.parent
+        self._device, self._full_precision = choose_device(device), full_precision
+        self._encoder: Encoder | None = None
+        self._writer = Writer(catalogue, self.encoder)
+        self.searcher = Searcher(catalogue, self.encoder)
+        self._busy = threading.RLock()
+
+    @classmethod
+    def open(cls, path: PathLike, *, device: Device = None, full_precision: bool = False) -> Self:
+        """`device` defaults to a GPU if there is one. `full_precision` keeps the backbone out of bfloat16."""
+        return cls(storage.open_catalogue(Path(path).expanduser().resolve()), device, full_precision)
+
+    @classmethod
+    def create(
+        cls,
+        path: PathLike,
+        model: storage.ModelSource = None,
+        *,
+        seed: int = 0,
+        device: Device = None,
+        full_precision: bool = False,
+    ) -> Self:
+        """An empty index at `path`, or the one that is there already.
+
+        `model` is a backbone's name, a saved model's folder or Hub name, or a `Model`; by default DINOv2-S. Unless
+        it has a vocabulary, the index fits one to its photos by k-means with `seed`.
+        """
+        device = choose_device(device)
+        return cls(storage.open_or_create(Path(path).expanduser().resolve(), model, seed), device, full_precision)
+
+    @classmethod
+    def build(
+        cls,
+        photos: Photo | Iterable[Photo],
+        path: PathLike,
+        model: storage.ModelSource = None,
+        *,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Self:
+        """`create`, then `update` from a folder or `add` other photos. Run again, it handles only what changed."""
+        if isinstance(photos, str | Path) and not Path(photos).expanduser().is_file():
+            sync.check_folder(Path(photos).expanduser())
+            index = cls.create(path, model, **options)
+            index.update(photos, progress=progress)
+        else:
+            index = cls.create(path, model, **options)
+            index.add(photos, progress=progress)
+        return index
+
+    def update(
+        self,
+        folder: PathLike | None = None,
+        *,
+        prune: bool = False,
+        progress: Progress | None = None,
+        team: Team | None = None,
+    ) -> Summary:
+        """Follow the new, changed, renamed and deleted files of `folder`, by default the one indexed before.
+
+        When most photos are gone at once, as with an unmounted drive, they are kept unless `prune` is set.
+        """
+        root = self.folder if folder is None else Path(folder).expanduser().resolve()
+        if root is None:
+            raise ValueError("this index has no folder of photos yet; pass one")
+        sync.check_folder(root)
+        summary = Summary()
+        with self._writing():
+            total = sync.plan(self.catalogue, root, summary, prune)
+            helpers = team.join(self.encoder(), self.path / storage.NETWORK) if team and total else None
+            self._writer.write(sync.pending(self.catalogue, root), total, summary, progress, helpers)
+        return summary
+
+    def add(
+        self,
+        photos: Photo | Iterable[Photo],
+        ids: Id | Iterable[Id] | None = None,
+        metadata: Any = None,
+        *,
+        replace: bool = False,
+        progress: Progress | None = None,
+    ) -> Summary:
+        """Add one photo, or several with one id and one item of `metadata` (anything JSON can hold) for each.
+
+        A file's id defaults to its path, and a frame's to the next free integer. An id that is taken is an error
+        unless `replace` is set, except that a file may be added again under its own path.
+        """
+        if _is_one(photos) and not _is_folder(photos):
+            items, names, extras = [photos], None if ids is None else [ids], None if metadata is None else [metadata]
+        else:
+            items, names, extras = _several(photos), None if ids is None else _listed("ids", ids), metadata
+            extras = None if extras is None else _listed("metadata", extras)
+        for label, values in (("ids", names), ("metadata", extras)):
+            if values is not None and len(values) != len(items):
+                raise ValueError(f"expected {label} for each of {len(items)} photos, got {len(values)}")
+        summary = Summary()
+        with self._writing():
+            entries = self._entries(items, names, extras, replace)
+            self._writer.write(zip(entries, items, strict=True), len(items), summary, progress)
+        if summary.skipped and not summary.added:
+            raise PhotoError(summary.skipped[0])
+        return summary
+
+    def remove(self, ids: Id | Path | Iterable[Id | Path]) -> None:
+        """Remove photos by id or by path, all or none. `update` adds a file back if it is still in the folder."""
+        with self._writing(), self.catalogue.transaction(write=True):
+            for row in {self._row(id) for id in ([ids] if not isinstance(ids, Iterable) or is_file(ids) else ids)}:
+                self.catalogue.delete("row = ?", row)
+
+    def search(self, query: Photo | Iterable[Photo], k: int = 5, *, rerank: bool | int = True) -> Any:
+        """Up to `k` `Match`es for one photo, best first; or a list of such lists for several photos or a folder.
+
+        `rerank` compares the best candidates patch by patch: True, False, or the number of candidates.
+        """
+        one = _is_one(query) and not _is_folder(query)
+        results = []
+        with self._busy:
+            for answer in self.searcher.answer([query] if one else _several(query), k, rerank):  # type: ignore[list-item]
+                if isinstance(answer, PhotoError):
+                    raise answer
+                results.append(answer.matches)
+        return results[0] if one else results
+
+    def describe(self, photos: Photo | Iterable[Photo]) -> Tensor:
+        """The unit descriptor [size] of one photo, or [n, size] of several. A young index's vocabulary may change."""
+        one = _is_one(photos) and not _is_folder(photos)
+        with self._busy:
+            encoder, descriptors = self.encoder(), []
+            if self.catalogue.setting("fitted_on") == 0:
+                raise ValueError("this index has no vocabulary yet; add a photo first")
+            for results in encoder.encode([photos] if one else _several(photos)):  # type: ignore[list-item]
+                for result in results:
+                    if isinstance(result, PhotoError):
+                        raise result
+                    descriptors.append(result.descriptor)
+        return descriptors[0] if one else torch.stack(descriptors) if descriptors else encoder.describe([])
+
+    @property
+    def folder(self) -> Path | None:
+        """The indexed folder of photos, if there is one."""
+        return storage.photo_folder(self.catalogue)
+
+    @property
+    def model(self) -> Model:
+        """A copy of the model that describes this index's photos, vocabulary included."""
+        model = storage.load_network(self.catalogue)
+        if (vocabulary := self.catalogue.setting("vocabulary")) is not None:
+            pooling_of(model).load_state_dict(load(vocabulary))
+        return model
+
+    def info(self) -> dict[str, Any]:
+        with self.catalogue.transaction():
+            count, size, fitted_on = (
+                len(self),
+                self.catalogue.setting("descriptor_size"),
+                self.catalogue.setting("fitted_on"),
+            )
+            final = "final" if (fitted_on or 0) >= SETTLED else "refitted as the index doubles"
+            return {
+                "photos": count,
+                "folder": None if self.folder is None else str(self.folder),
+                "model": from_key(self.catalogue.setting("model")),
+                "descriptor_size": size,
+                "vocabulary": "the model's own" if fitted_on is None else f"from {fitted_on} photos, {final}",
+                "search": "compressed" if wants_compression(count, size) else "exact",
+                "bytes": sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file()),
+                "format_version": self.catalogue.one("PRAGMA user_version"),
+            }
+
+    def encoder(self) -> Encoder:
+        """The loaded model, with the current vocabulary."""
+        if self._encoder is None:
+            self._encoder = Encoder(storage.load_network(self.catalogue), self._device, self._full_precision)
+        self._encoder.use_vocabulary(self.catalogue.setting("vocabulary"))
+        return self._encoder
+
+    def close(self) -> None:
+        self.catalogue.sql.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return self.catalogue.count()
+
+    def __contains__(self, id: Id) -> bool:
+        return self.catalogue.row_of(_checked_id(id)) is not None
+
+    def __iter__(self) -> Iterator[Match]:
+        """Every photo's id, path and metadata, as its match with itself, oldest first."""
+        folder, last = self.folder, 0
+        while True:
+            with self.catalogue.transaction():
+                rows = self.catalogue.rows(after=last, limit=1024)
+                page = [self.searcher.match(row, 1.0, folder) for row in rows]
+            if not rows:
+                return
+            last = rows[-1]
+            yield from page
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._busy, storage.write_lock(self.path):
+            yield
+            self.searcher.save_compressed()
+
+    def _file_entry(self, file: PathLike, folder: Path | None) -> Entry:
+        """The entry that a file gets by default. Only its folder is resolved, so a link keeps its own name."""
+        path = Path(file).parent.resolve() / Path(file).name
+        inside = folder is not None and path.is_relative_to(folder)
+        name = path.relative_to(folder).as_posix() if folder and inside else str(path)
+        return Entry(name, name, inside)
+
+    def _entries(
+        self, photos: list[Any], ids: list[Any] | None, metadata: list[Any] | None, replace: bool
+    ) -> list[Entry]:
+        """Checks everything before anything is written."""
+        folder, entries = self.folder, {}
+        next_id = 1 + (self.catalogue.one("SELECT coalesce(max(id), -1) FROM photos WHERE id < ''"))
+        for place, photo in enumerate(photos):
+            if is_file(photo):
+                entry, status = self._file_entry(photo, folder), Path(photo).stat()
+                entry = entry._replace(bytes=status.st_size, modified=status.st_mtime_ns)
+                if ids is not None:
+                    entry = entry._replace(id=_checked_id(ids[place]), file=str(Path(photo).resolve()), in_folder=False)
+            else:
+                frame_to_image(photo)
+                entry = Entry(next_id + place if ids is None else _checked_id(ids[place]))
+            if entry.id in entries:
+                raise ValueError(f"the id {entry.id!r} is given twice")
+            if ids is not None and not replace and entry.id in self:
+                raise ValueError(f"the id {entry.id!r} is taken; pass replace=True to replace its photo")
+            if metadata is not None:
+                entry = entry._replace(metadata=json.dumps(metadata[place], default=_plain))
+            entries[entry.id] = entry
+        return list(entries.values())
+
+    def _row(self, id: Any) -> int:
+        row = None if isinstance(id, Path) else self.catalogue.row_of(_checked_id(id))
+        if row is None and is_file(id):
+            row = self.catalogue.one(
+                "SELECT row FROM photos WHERE id = ?", to_key(self._file_entry(id, self.folder).id)
+            )
+        if row is None:
+            raise KeyError(f"the index has no photo {id!r}")
+        return row
+
+
+def _is_one(photos: object) -> bool:
+    if isinstance(photos, np.ndarray | Tensor):
+        return photos.ndim != 4
+    return is_file(photos) or isinstance(photos, Image.Image) or not isinstance(photos, Iterable)
+
+
+def _is_folder(photos: Any) -> bool:
+    return is_file(photos) and Path(photos).is_dir()
+
+
+def _several(photos: Any) -> list[Any]:
+    return list_photos([photos]) if is_file(photos) else list(photos)
+
+
+def _listed(label: str, values: Any) -> list[Any]:
+    if isinstance(values, str | dict) or not isinstance(values, Iterable | Sequence):
+        raise TypeError(f"expected {label} as a list with one item for each photo, got {type(values).__name__}")
+    return list(values)
+
+
+def _checked_id(id: Any) -> Id:
+    if isinstance(id, str):
+        return id
+    if not hasattr(id, "__index__") or not -(2**63) <= operator.index(id) < 2**63:
+        raise TypeError(f"expected an id as text or a 64-bit integer, got {id!r}")
+    return operator.index(id)
+
+
+def _plain(value: Any) -> Any:
+    """Poses usually come as arrays."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"expected metadata that JSON can hold, or arrays, got {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,135 @@
+"""One self-contained HTML page that shows each query's matches and what they rest on."""
+
+import base64
+import colorsys
+import io
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..backbones import Preprocessing
+from ..data.images import PhotoError, load_pixels
+from ..extras import require
+from ..files import replacing
+from ..layers import VLAD
+from ..models import Model
+from ..ops.reference import unit
+from . import matching, patches
+from .index import Index
+from .searcher import Answer, Match
+
+# A page with more would take a browser long to open.
+MAX_QUERIES = 100
+_THUMBNAIL = Preprocessing((0, 0, 0), (1, 1, 1), (240, 240))
+
+
+def write_report(
+    index: Index, answers: Sequence[tuple[Path, Answer]], path: Path, total: int, rerank: bool = True
+) -> None:
+    """The page for `answers`, which are the first of `total` queries."""
+    jinja2 = require("jinja2", "retrieval")
+    template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
+    page = _Page(index, rerank)
+    queries = [page.query(file, answer) for file, answer in answers]
+    html = template.render(queries=queries, total=total, photos=len(index), pictures=page.pictures.values())
+    with replacing(path) as partial:
+        partial.write_text(html, "utf-8", errors="replace")
+
+
+@torch.no_grad()
+def descriptor_shares(model: Model, features: Tensor, other: Tensor) -> Tensor:
+    """Each patch's part [h,w] of the dot product between the descriptor of `features` [h,w,D] and `other`.
+
+    A cluster's part is split exactly among its patches. What no patch accounts for, such as the non-local branch or
+    all of a whitened descriptor, is spread evenly.
+    """
+    own = model.describe_features(features[None])[0]
+    shares = features.new_zeros(features.shape[:2])
+    if isinstance(pool := model.pool, VLAD) and model.whitening is None:
+        x = _pool_input(model, features)
+        explained = pool.explain(x)
+        x = x if explained.channel_gate is None else x * explained.channel_gate
+        x, assignments = (unit(x) if pool.normalize_input else x).flatten(0, 2), explained.assignments.flatten(0, 2)
+        own_rows, other_rows = (v[: pool.centroids.numel()].view_as(pool.centroids) for v in (own, other))
+        residuals = assignments.T @ x - assignments.sum(0)[:, None] * pool.centroids
+        targets = other_rows * (own_rows.norm(dim=1) / residuals.norm(dim=1).clamp_min(1e-12))[:, None]
+        shares = (assignments * (x @ targets.T - (pool.centroids * targets).sum(1))).sum(1).view_as(shares)
+    return shares + (own @ other - shares.sum()) / shares.numel()
+
+
+def _pool_input(model: Model, features: Tensor) -> Tensor:
+    return features[None] if model.reduce is None else model.reduce(features[None])
+
+
+class _Page:
+    def __init__(self, index: Index, rerank: bool) -> None:
+        self._catalogue, self._encoder, self._rerank = index.catalogue, index.encoder(), rerank
+        # Each photo is embedded once, as a CSS class, however often it is shown.
+        self.pictures: dict[Path, dict[str, str]] = {}
+
+    def query(self, file: Path, answer: Answer) -> dict[str, Any]:
+        assert answer.query.features is not None
+        features = answer.query.features.to(self._encoder.device, torch.float32)
+        with self._catalogue.transaction():
+            rows = [(match, row) for match in answer.matches if (row := self._catalogue.row_of(match.id)) is not None]
+            shares = [self._shares(answer, features, row) for _, row in rows]
+            peak = max((float(np.quantile(share, 0.99)) for share in shares), default=1)
+            matches = [
+                self._match(match, row, share / max(peak, 1e-9))
+                for (match, row), share in zip(rows, shares, strict=True)
+            ]
+        return {"name": file.name, "folder": str(file.parent), "matches": matches} | self._photo(
+            file, answer.query.original_size, features
+        )
+
+    def _match(self, match: Match, row: int, share: np.ndarray) -> dict[str, Any]:
+        features = patches.unpack(self._catalogue.patches(row)).to(self._encoder.device)
+        veil = np.zeros((*share.shape, 4), np.uint8)
+        veil[..., 3] = 235 * (1 - share.clip(0, 1))
+        shown = self._photo(match.path, self._catalogue.original_size(row), features)
+        return {"name": str(match.id), "score": match.score, "share": _data_url(veil, "PNG")} | shown
+
+    def _shares(self, answer: Answer, features: Tensor, row: int) -> np.ndarray:
+        other = self._catalogue.descriptors([row])[0].to(features.device)
+        shares = descriptor_shares(self._encoder.model, features, other).cpu()
+        if not self._rerank:
+            return shares.numpy()
+        local = matching.patch_evidence(*map(matching.prepare, (answer.query.patches, self._catalogue.patches(row))))
+        on_grid = (
+            torch.nn.functional.adaptive_avg_pool2d(shares[None], local.shape)[0].numpy() * shares.numel() / local.size
+        )
+        return matching.GLOBAL_SHARE * on_grid + (1 - matching.GLOBAL_SHARE) * local
+
+    @torch.no_grad()
+    def _photo(self, path: Path | None, size: tuple[int, int], features: Tensor) -> dict[str, Any]:
+        model, clusters = self._encoder.model, None
+        if isinstance(model.pool, VLAD):
+            nearest = model.pool.explain(_pool_input(model, features)).assignments[0].argmax(2).cpu().numpy()
+            # The golden ratio keeps successive hues far apart.
+            hues = [(k * 0.618 % 1, 0.45 + 0.17 * (k % 3), 0.9) for k in range(model.pool.num_clusters)]
+            palette = np.array([(*colorsys.hls_to_rgb(*hue), 0.6) for hue in hues])
+            clusters = _data_url((255 * palette[nearest]).astype(np.uint8), "PNG")
+        return {"picture": self._picture(path), "ratio": min(4, max(0.6, size[0] / size[1])), "clusters": clusters}
+
+    def _picture(self, path: Path | None) -> str:
+        if path is None:
+            return "absent"
+        if path not in self.pictures:
+            try:
+                pixels = load_pixels(path, _THUMBNAIL).values.permute(1, 2, 0).numpy()
+            except PhotoError:
+                return "absent"
+            self.pictures[path] = {"name": f"photo{len(self.pictures)}", "url": _data_url(pixels, "JPEG")}
+        return self.pictures[path]["name"]
+
+
+def _data_url(pixels: np.ndarray, format: str) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, format)
+    return f"data:image/{format.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

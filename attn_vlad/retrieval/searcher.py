@@ -1,0 +1,114 @@
+"""Answering queries from a catalogue that a writer may be changing."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.images import Photo, PhotoError
+from ..layers.inputs import check_count
+from . import matching, storage
+from .catalogue import Catalogue, Id
+from .encoder import Encoded, Encoder
+from .vectors import Neighbours, Vectors, wants_compression
+
+# Candidates that are re-ranked, unless more results than this are asked for.
+SHORTLIST = 20
+
+
+@dataclass(frozen=True)
+class Match:
+    id: Id
+    """For a photo in the indexed folder, its path below that folder."""
+    path: Path | None
+    """None for a frame from memory."""
+    score: float
+    """1 for the same photo."""
+    metadata: Any = None
+
+
+class Answer(NamedTuple):
+    query: Encoded
+    matches: list[Match]
+
+
+class Searcher:
+    def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder]) -> None:
+        self._catalogue, self._encoder = catalogue, encoder
+        self._vectors: Vectors | None = None
+        self._stamp = ""
+        # Successive queries, such as a robot's, share most of their candidates.
+        self._patches = lru_cache(128)(lambda row: matching.prepare(catalogue.patches(row)))
+
+    def answer(self, photos: Iterable[Photo], k: int, rerank: bool | int) -> Iterator[Answer | PhotoError]:
+        """For each photo in turn, its matches or the reason that it cannot be read."""
+        check_count("k", k)
+        for results in self._encoder().encode(photos, keep_features=True):
+            good = [result for result in results if isinstance(result, Encoded)]
+            with self._catalogue.transaction():
+                # Described again inside the transaction, since a writer may have refitted the vocabulary.
+                descriptors = self._encoder().describe([query.features for query in good if query.features is not None])
+                found = iter(self.rank(descriptors, [query.patches for query in good], k, rerank))
+            for result in results:
+                yield result if isinstance(result, PhotoError) else Answer(result, next(found))
+
+    def rank(self, descriptors: Tensor, packed: list[bytes], k: int, rerank: bool | int) -> list[list[Match]]:
+        """The best `k` matches of each query. Call it inside a transaction."""
+        shortlist = max(k, SHORTLIST) if rerank is True else int(rerank)
+        folder = storage.photo_folder(self._catalogue)
+        results = []
+        for query, neighbours in zip(
+            packed, self.vectors().search(descriptors, max(k, shortlist), self._catalogue), strict=True
+        ):
+            ranked = self._rerank(query, neighbours, shortlist) if shortlist else neighbours
+            results.append([self.match(row, score, folder) for row, score in ranked[:k]])
+        return results
+
+    def match(self, row: int, score: float, folder: Path | None) -> Match:
+        entry = self._catalogue.entry(row)
+        path = None if entry.file is None else folder / entry.file if folder and entry.in_folder else Path(entry.file)
+        return Match(entry.id, path, min(1.0, score), entry.metadata and json.loads(entry.metadata))
+
+    def vectors(self) -> Vectors:
+        """The FAISS index, up to date. Call it inside a transaction."""
+        catalogue = self._catalogue
+        count, size = catalogue.count(), catalogue.setting("descriptor_size")
+        stamp = f"{catalogue.setting('uuid')}/{catalogue.setting('generation')}"
+        compress = wants_compression(count, size)
+        vectors = self._vectors if stamp == self._stamp else None
+        self._vectors = None  # Should anything below fail, the next call starts afresh.
+        if compress and (vectors is None or vectors.is_outgrown(count, size)):
+            vectors = Vectors.load(catalogue.path.with_name(storage.COMPRESSED), stamp)
+            # A cache that is ahead of the catalogue came from a later copy of this index.
+            if vectors is not None and vectors.rows[-1] > catalogue.one("SELECT seq FROM sqlite_sequence"):
+                vectors = None
+        if vectors is None or vectors.is_outgrown(count, size):
+            vectors = Vectors.compressed(catalogue) if compress else Vectors.exact(size)
+        vectors.catch_up(catalogue)
+        self._vectors, self._stamp = vectors, stamp
+        return vectors
+
+    def save_compressed(self) -> None:
+        """Store a large index's compressed form once readers would otherwise have much to catch up with."""
+        catalogue = self._catalogue
+        with catalogue.transaction():
+            if not wants_compression(catalogue.count(), catalogue.setting("descriptor_size")):
+                return
+            vectors = self.vectors()
+        if vectors.unsaved > min(1000, len(vectors.rows) / 2):
+            vectors.save(catalogue.path.with_name(storage.COMPRESSED), self._stamp)
+
+    @torch.no_grad()
+    def _rerank(self, packed: bytes, neighbours: Neighbours, shortlist: int) -> Neighbours:
+        query = matching.prepare(packed)
+        head = [
+            (row, matching.combine(similarity, matching.patch_evidence(query, self._patches(row))))
+            for row, similarity in neighbours[:shortlist]
+        ]
+        tail = [(row, matching.GLOBAL_SHARE * similarity) for row, similarity in neighbours[shortlist:]]
+        return sorted(head, key=lambda pair: -pair[1]) + tail

@@ -1,0 +1,143 @@
+"""The index's folder: creating it safely, its lock, and the model in it."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from ..files import PathLike, replacing
+from ..models import Model, load_model
+from ..models.saving import model_config
+from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
+from .encoder import DEFAULT_MODEL, needs_vocabulary, retrieval_model
+
+CATALOGUE, NETWORK, LOCK, COMPRESSED = "catalogue.sqlite", "network", "attn_vlad.lock", "search.cache"
+
+ModelSource = Model | PathLike | None
+
+
+def open_catalogue(path: Path) -> Catalogue:
+    if not (path / CATALOGUE).is_file():
+        raise UnusableIndexError(f"{path} is not an index" if path.exists() else f"there is no index at {path}")
+    return Catalogue(path / CATALOGUE)
+
+
+def open_or_create(path: Path, source: ModelSource, seed: int) -> Catalogue:
+    """The index at `path`, which must use `source` if that is given; or a new, empty one."""
+    if (path / CATALOGUE).exists():
+        catalogue = open_catalogue(path)
+        recorded = from_key(catalogue.setting("model"))
+        if source is not None and not (_is_backbone_name(source) and source == recorded):
+            if _is_backbone_name(source) or fingerprint(_resolve(source)) != catalogue.setting("fingerprint"):
+                raise ValueError(
+                    f"the index {path} was built with another model ({recorded}); build a new one elsewhere"
+                )
+        return catalogue
+
+    # The lock file marks a folder as ours, should an earlier attempt have died half-way.
+    if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
+    model = _resolve(source)
+    if model.backbone.takes_clips:
+        raise ValueError("expected a model for images, got one that takes video clips only")
+    staging = path if path.exists() else path.with_name(f".{path.name}.partial")
+    staging.mkdir(parents=True, exist_ok=True)
+    with write_lock(staging):
+        if not (path / CATALOGUE).exists():
+            _fill(
+                staging, model, "a model in memory" if isinstance(source, Model) else str(source or DEFAULT_MODEL), seed
+            )
+    if staging != path:
+        staging.rename(path)
+    return open_catalogue(path)
+
+
+@contextmanager
+def write_lock(folder: Path) -> Iterator[None]:
+    """The system releases it when its holder dies."""
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UnusableIndexError(
+            f"another process is writing to the index {folder}; try again when it is done"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def load_network(catalogue: Catalogue) -> Model:
+    """The index's model, before any vocabulary that the index fitted."""
+    try:
+        model = load_model(catalogue.path.parent / NETWORK)
+    except (ValueError, FileNotFoundError) as error:
+        raise catalogue.damaged(error) from error
+    if fingerprint(model) != catalogue.setting("fingerprint"):
+        raise catalogue.damaged("its model is not the one that described its photos")
+    return model
+
+
+def fingerprint(model: Model) -> str:
+    """A hash of the weights and of the pre-processing's numbers."""
+    preprocessing = model_config(model)["preprocessing"]
+    digest = hashlib.sha256(json.dumps([preprocessing[key] for key in ("mean", "std", "size")]).encode())
+    for _, tensor in sorted(model.state_dict().items()):
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def photo_folder(catalogue: Catalogue) -> Path | None:
+    """Where the indexed folder is now: it may have moved together with the index."""
+    if (recorded := catalogue.setting("folder")) is None:
+        return None
+    absolute = Path(from_key(recorded))
+    beside = (catalogue.path.parent / from_key(catalogue.setting("folder_from_index"))).resolve()
+    example = from_key(catalogue.one("SELECT file FROM photos WHERE in_folder LIMIT 1")) or ""
+    return beside if (beside / example).exists() or (beside.is_dir() and not absolute.is_dir()) else absolute
+
+
+def record_folder(catalogue: Catalogue, folder: Path) -> None:
+    index = catalogue.path.parent
+    relative = Path(os.path.relpath(folder, index)) if folder.drive == index.drive else folder
+    catalogue.set(folder=to_key(str(folder)), folder_from_index=to_key(relative.as_posix()))
+
+
+def _is_backbone_name(source: ModelSource) -> bool:
+    """A name such as "resnet18" or "torchvision/resnet18", as opposed to a saved model's folder or Hub name."""
+    if not isinstance(source, str) or Path(source).is_dir():
+        return False
+    return "/" not in source or source.startswith(("torchvision/", "hf-hub:"))
+
+
+def _resolve(source: ModelSource) -> Model:
+    if isinstance(source, Model):
+        return source
+    if source is None or _is_backbone_name(source):
+        return retrieval_model(str(source or DEFAULT_MODEL))
+    return load_model(source)
+
+
+def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
+    model.save_pretrained(folder / NETWORK)
+    if model.backbone.config_is_guessed:
+        load_model(folder / NETWORK)  # Refuses a backbone that could not be rebuilt for a query.
+    settings = {
+        "uuid": uuid.uuid4().hex,
+        "model": to_key(name),
+        "fingerprint": fingerprint(model),
+        "descriptor_size": model.descriptor_size,
+        "seed": seed,
+        "count": 0,
+        "generation": 0,
+        "fitted_on": 0 if needs_vocabulary(model) else None,
+    }
+    with replacing(folder / CATALOGUE) as partial:
+        Catalogue.create(partial, settings)
