@@ -64,3 +64,12 @@ def real_features(request, photos):
     backbone = create_backbone(request.param[0], features=request.param[1]).eval()
     with torch.no_grad():
         return backbone(backbone.preprocessing.normalize(photos))
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A small saved model without a vocabulary."""
+    from .photos import tiny_model
+
+    tiny_model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder

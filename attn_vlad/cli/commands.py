@@ -127,7 +127,8 @@ def search(
     from ..data.folders import list_photos
     from ..retrieval.report import MAX_QUERIES, write_report
 
-    opened, files, answered = _open(index, device, full_precision, report), list_photos(queries), []
+    _set_up(report)
+    opened, files, answered = _open(index, device, full_precision), list_photos(queries), []
 
     def show(file: Path, answer: "Answer") -> None:
         answered.append(file)
@@ -155,8 +156,9 @@ def pairs(
     """Write image pairs for hloc or COLMAP."""
     from ..retrieval.hloc import write_pairs
 
+    _set_up(output)
     with progress_bar("Pairing") as progress:
-        count = write_pairs(_open(index, device, output=output), output, k, queries, rerank, progress)
+        count = write_pairs(_open(index, device), output, k, queries, rerank, progress)
     say(f"wrote {count} pairs to {output}")
 
 
@@ -175,7 +177,8 @@ def evaluate(
     from ..data.folders import list_photos
     from ..retrieval import evaluation
 
-    opened = _open(index, device, output=plot)
+    _set_up(plot, ".png", ".svg", ".pdf")
+    opened = _open(index, device)
     with progress_bar("Searching") as progress:
         scores = evaluation.evaluate(opened, list_photos([queries]), truth, tolerance, rerank, progress)
     if as_json:
@@ -204,12 +207,11 @@ def export(index: IndexPath, output: Output) -> None:
     """Write an index's descriptors as an .h5 file for hloc."""
     from ..retrieval.hloc import write_descriptors
 
-    if output.suffix.lower() not in (".h5", ".hdf5"):
-        raise ValueError(f"expected an output that ends in .h5, got {output}")
-    say(f"wrote {write_descriptors(_open(index, 'cpu', output=output), output)} descriptors to {output}")
+    _set_up(output, ".h5", ".hdf5")
+    say(f"wrote {write_descriptors(_open(index, 'cpu'), output)} descriptors to {output}")
 
 
-def _set_up(output: Path | None = None) -> None:
+def _set_up(output: Path | None = None, *suffixes: str) -> None:
     """Set this process's limit on photo sizes, and check before any long work that `output` can be written."""
     import warnings
 
@@ -219,22 +221,21 @@ def _set_up(output: Path | None = None) -> None:
 
     Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.filterwarnings("ignore", module="PIL")
-    if output is not None and (output.is_dir() or not output.parent.is_dir()):
+    if output is None:
+        return
+    if output.is_dir() or not output.parent.is_dir():
         raise ValueError(
             f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
         )
-    if (
-        output is not None
-        and output.exists()
-        and output.suffix.lower() in SUFFIXES - {".png"} | {".sqlite", ".safetensors"}
-    ):
+    if suffixes and output.suffix.lower() not in suffixes:
+        raise ValueError(f"expected an output that ends in {' or '.join(suffixes)}, got {output}")
+    if not suffixes and output.exists() and output.suffix.lower() in SUFFIXES | {".sqlite", ".safetensors", ".json"}:
         raise ValueError(f"will not overwrite {output}")
 
 
-def _open(path: Path, device: str | None, full_precision: bool = False, output: Path | None = None) -> "Index":
+def _open(path: Path, device: str | None, full_precision: bool = False) -> "Index":
     from ..retrieval import Index
 
-    _set_up(output)
     return Index.open(path, device=device, full_precision=full_precision)
 
 

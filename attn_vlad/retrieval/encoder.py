@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..data.images import Photo, PhotoError, Pixels, is_file, load_pixels
 from ..layers import VLAD
 from ..models import Model, create_model
+from ..ops.products import ONEDNN_IS_FASTER
 from . import patches
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
 # Photos between two commits, and so the most work that a crash loses.
 CHUNK = 32
 # Nearly hard assignments retrieve a little better than the textbook α.
-_SHARPNESS = 4.0
+SHARPNESS = 4.0
 
 
 class Encoded(NamedTuple):
@@ -84,7 +85,12 @@ class Encoder:
         self.model = model.eval().to(device, torch.float32)
         model.backbone.to(self.dtype)
         self.vocabulary: bytes | None = None
-        self._batch = 8 if device.type == "cpu" else CHUNK
+        self._batch = torch.get_num_threads() if device.type == "cpu" else CHUNK
+        if device.type == "cpu" and self.dtype == torch.bfloat16 and ONEDNN_IS_FASTER:
+            # Here the fused attention goes through MKL, and takes twice as long as its plain form through oneDNN.
+            for part in model.backbone.modules():
+                if hasattr(part, "fused_attn"):
+                    part.fused_attn = False  # type: ignore[assignment]
 
     def use_vocabulary(self, vocabulary: bytes | None) -> None:
         if vocabulary is not None and vocabulary != self.vocabulary:
@@ -96,7 +102,7 @@ class Encoder:
         assert isinstance(self.model.pool, VLAD)
         # One small photo may have fewer positions than there are clusters.
         sample = sample.repeat(math.ceil(self.model.pool.assign.out_features / len(sample)), 1)
-        self.model.init_from_features(sample.to(self.device), seed=seed, sharpness=_SHARPNESS)
+        self.model.init_from_features(sample.to(self.device), seed=seed, sharpness=SHARPNESS)
         self.vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
         return self.vocabulary
 

@@ -26,7 +26,12 @@ def combine(similarity: float, evidence: np.ndarray) -> float:
 
 
 def patch_evidence(query: Tensor, candidate: Tensor) -> np.ndarray:
-    """Each query patch's part [h,w] of a local score between 0 and 1, the mean of three terms.
+    """Each query patch's part [h,w] of a local score between 0 and 1."""
+    return local_terms(query, candidate).mean(0)
+
+
+def local_terms(query: Tensor, candidate: Tensor) -> np.ndarray:
+    """Each query patch's part [3,h,w] of three scores between 0 and 1.
 
     1. Likeness: each patch's best cosine in the other photo, both ways. It asks for no geometry.
     2. Coherence: mutual matches whose neighbours move with them, as under any smooth change of view.
@@ -50,7 +55,7 @@ def patch_evidence(query: Tensor, candidate: Tensor) -> np.ndarray:
     nearby = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
     peak = np.array(np.unravel_index(nearby.argmax(), nearby.shape)) + 1
     alignment = best * mutual * (abs(shift - peak[:, None]) <= 1).all(0)
-    return ((likeness + (coherence + alignment) / len(own)) / 3).reshape(height, width)
+    return np.stack([likeness, coherence / len(own), alignment / len(own)]).reshape(3, height, width)
 
 
 def _agreeing_neighbours(shift: np.ndarray, mutual: np.ndarray) -> np.ndarray:

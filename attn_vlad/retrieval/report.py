@@ -90,10 +90,10 @@ class _Page:
 
     def _match(self, match: Match, row: int, share: np.ndarray) -> dict[str, Any]:
         features = patches.unpack(self._catalogue.patches(row)).to(self._encoder.device)
-        veil = np.zeros((*share.shape, 4), np.uint8)
-        veil[..., 3] = 235 * (1 - share.clip(0, 1))
+        low, high = np.array([10, 10, 70, 130]), np.array([255, 190, 0, 210])
+        heat = (low + (high - low) * share.clip(0, 1)[..., None]).astype(np.uint8)
         shown = self._photo(match.path, self._catalogue.original_size(row), features)
-        return {"name": str(match.id), "score": match.score, "share": _data_url(veil, "PNG")} | shown
+        return {"name": str(match.id), "score": match.score, "share": _data_url(heat, "PNG")} | shown
 
     def _shares(self, answer: Answer, features: Tensor, row: int) -> np.ndarray:
         other = self._catalogue.descriptors([row])[0].to(features.device)
@@ -120,7 +120,7 @@ class _Page:
     def _picture(self, path: Path | None) -> str:
         if path is None:
             return "absent"
-        if path not in self.pictures:
+        if (path := path.resolve()) not in self.pictures:
             try:
                 pixels = load_pixels(path, _THUMBNAIL).values.permute(1, 2, 0).numpy()
             except PhotoError:

@@ -72,7 +72,7 @@ class Searcher:
     def match(self, row: int, score: float, folder: Path | None) -> Match:
         entry = self._catalogue.entry(row)
         path = None if entry.file is None else folder / entry.file if folder and entry.in_folder else Path(entry.file)
-        return Match(entry.id, path, min(1.0, score), entry.metadata and json.loads(entry.metadata))
+        return Match(entry.id, path, min(1.0, score), json.loads(entry.metadata or "null"))
 
     def vectors(self) -> Vectors:
         """The FAISS index, up to date. Call it inside a transaction."""

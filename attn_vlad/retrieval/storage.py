@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from ..extras import require
 from ..files import PathLike, replacing
 from ..models import Model, load_model
 from ..models.saving import model_config
@@ -43,6 +44,7 @@ def open_or_create(path: Path, source: ModelSource, seed: int) -> Catalogue:
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
     if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
+    require("faiss", "retrieval")  # Now, not after hours of indexing.
     model = _resolve(source)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")

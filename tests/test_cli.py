@@ -1,0 +1,226 @@
+"""The command line, with its metrics and file formats."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import attn_vlad as av
+from attn_vlad.cli import main
+from attn_vlad.retrieval import evaluation, truth
+
+from .photos import frame, write_photos
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+
+    def run(command, status=0):
+        monkeypatch.setattr(sys, "argv", ["attn-vlad", *(command.split() if isinstance(command, str) else command)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        output = capsys.readouterr()
+        assert (stopped.value.code or 0) == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def _indexed(cli, model_folder):
+    write_photos(Path("photos/a"), range(3))
+    write_photos(Path("photos/b"), range(10, 13))
+    write_photos(Path("queries/a"), [1, 11])
+    output = cli(["index", "photos", "-o", "index", "--model", str(model_folder)])
+    assert (output.out, output.err) == ("", "6 new or changed; the index holds 6 photos\n")
+
+
+indexed = pytest.mark.usefixtures("_indexed")
+
+
+@indexed
+def test_search_prints_one_json_line_per_query(cli):
+    Path("queries/broken.jpg").touch()
+    output = cli("search index queries photos/a/002.png -k 2 --json")
+    lines = [json.loads(line) for line in output.out.splitlines()]
+    assert [line["query"] for line in lines] == ["queries/a/001.png", "queries/a/011.png", "photos/a/002.png"]
+    assert lines[1]["results"][0] == {
+        "path": str(Path("photos/b/011.png").resolve()),
+        "score": pytest.approx(1, abs=0.02),
+    }
+    assert len(lines[0]["results"]) == 2
+    assert "broken.jpg" in output.err
+    assert json.loads(cli("info index --json").out)["photos"] == 6
+
+
+@indexed
+def test_names_stay_text_in_the_page_and_the_terminal(cli):
+    name = "<script>alert(1)<\x1b[2J\"'.png"
+    Image.fromarray(frame(20)).save(f"photos/{name}")
+    cli("index photos -o index")
+    Path("photos/a/000.png").unlink()
+    output = cli(["search", "index", f"photos/{name}", "-k", "7", "--report", "page.html"])
+    assert "\x1b" not in output.out
+    page = Path("page.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert page.count("data:image/jpeg") == 6
+    assert 'class="photo absent"' in page
+
+
+@indexed
+def test_pairs_and_descriptors_in_hloc_s_formats(cli):
+    Image.fromarray(frame(20)).save("photos/with space.png")
+    cli("index photos -o index")
+    assert "with space.png" in cli("pairs index -k 2 -o pairs.txt").err
+    pairs = [line.split(" ") for line in Path("pairs.txt").read_text().splitlines()]
+    assert [query for query, _ in pairs] == [
+        f"{n[0]}/0{n[1:]}.png" for n in ("a00", "a01", "a02", "b10", "b11", "b12") for _ in "12"
+    ]
+    assert all(query != match for query, match in pairs)
+    cli("pairs index --queries queries -k 1 -o pairs.txt")
+    assert Path("pairs.txt").read_text() == "a/001.png a/001.png\na/011.png b/011.png\n"
+    cli("pairs index --queries photos/b -k 2 -o pairs.txt")
+    assert [line.split(" ") for line in Path("pairs.txt").read_text().splitlines()] == pairs[6:]
+
+    cli("export index -o global.h5")
+    with h5py.File("global.h5") as file:
+        stored, size = file["b/011.png/global_descriptor"][()], file["b/011.png/image_size"][()]
+    assert (stored.dtype, size.tolist()) == (np.float16, [96, 64])
+    assert stored @ av.Index.open("index").describe(frame(11)).numpy() == pytest.approx(1, abs=0.01)
+
+
+@indexed
+def test_eval_by_frames_classes_table_and_position(cli):
+    def first(command):
+        return json.loads(cli(f"eval {command} --json").out)["recall"][0]
+
+    assert first("index queries --truth frames --tolerance 0 --plot recall.png") == 100
+    assert Image.open("recall.png").width > 500
+    assert first("index queries --truth classes") == 50
+    Path("truth.csv").write_text("query,match\n001.png,a/001.png\n011.png,000.png\n")
+    assert first("index queries --truth truth.csv") == 50
+    assert "no query has a right answer" in cli("eval index photos --truth frames --tolerance 0", 1).err
+
+    for folder, north in (("photos", 0), ("queries", 20)):
+        for file in list(Path(folder).rglob("*.png")):
+            file.rename(file.with_name(f"@{int(file.stem) * 100:010.2f}@{north:010.2f}@@.png"))
+    assert "6 moved" in cli("index photos -o index").err
+    assert "R@1 100.0" in cli("eval index queries --truth utm").out
+    cli("eval index queries --truth utm --tolerance 19", 1)
+
+
+def test_recall_counts_all_queries_and_average_precision_those_with_an_answer():
+    scores = evaluation.score([np.array([0, 2]), np.array([1]), np.array([], int)], [2, 2, 0])
+    assert scores.recall[:2] == pytest.approx([100 / 3, 200 / 3])
+    assert scores.mean_average_precision == pytest.approx(100 * ((1 + 2 / 3) / 2 + 0.5 / 2) / 2)
+    assert scores.without_match == 1
+
+
+QUERIES, PHOTOS = ["/q/é.jpg", "/q/b c.jpg"], ["/d/x/1.jpg", "/d/y/1.jpg", "/d/y/2.jpg"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é.jpg,x/1.jpg\né.jpg,2.jpg\nb c.jpg,/d/y/1.jpg",
+        "\ufeffMy matches\r\n\r\nQuery;Match\r\ne\u0301.jpg ; x\\1.jpg;2.jpg\r\n;\r\nb c.jpg;y/1.jpg;\r\n",
+        '"query"\t"match"\n"é.jpg"\t"x/1.jpg"\t"2.jpg"\n# checked\n"b c.jpg"\t"./y/1.jpg"\n',
+    ],
+)
+def test_a_table_of_matches_as_people_save_it(text, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    assert [list(right) for right in truth.by_table(QUERIES, PHOTOS, tmp_path / "t.csv")] == [[0, 2], [1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"b c.jpg,1.jpg", "line 1.*ambiguous"),
+        (b"b c.jpg,2.jpg\nz.jpg,2.jpg", "line 2: the query 'z.jpg' does not exist"),
+        (b"b c.jpg,2.jpg,0", "'0' does not exist"),
+        (b"match,query\n2.jpg,b c.jpg", "first column"),
+        ("é.jpg,2.jpg".encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_cause(content, message, tmp_path):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        truth.by_table(QUERIES, PHOTOS, tmp_path / "t.csv")
+
+
+@indexed
+def test_a_mistake_ends_in_one_line(cli):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("mine")
+    mistakes = {
+        "index nowhere -o new": "no folder nowhere",
+        "index empty -o new": "no photos",
+        "index photos -o notes.txt": "not an index",
+        "index photos -o queries": "not an index",
+        "index queries -o index": "holds other photos",
+        "index photos -o new --model resnet81": "resnet18",
+        "index photos -o new --model ./nowhere": "no model folder",
+        "index photos -o new --device tpu": "device tpu",
+        "index photos -o index --model resnet18": "another model",
+        "search nowhere queries": "no index",
+        "search photos queries": "not an index",
+        "search index nowhere.jpg": "no file or folder",
+        "search index notes.txt": "not an image",
+        "search index queries --report nowhere/page.html": "folder does not exist",
+        "search index queries --report photos/a/000.png": "will not overwrite",
+        "pairs index -o index/catalogue.sqlite": "will not overwrite",
+        "eval index queries --truth nearby": "utm, frames, classes",
+        "eval index queries --truth utm": "@east@north@",
+        "eval index queries --truth frames --plot plot.doc": ".png",
+        "export index -o out.zip": ".h5",
+    }
+    for status, cases in (
+        (1, mistakes),
+        (2, {"search index queries -k 0": "-k", "index photos": "--output", "find": "find"}),
+    ):
+        for command, cause in cases.items():
+            output = cli(command, status)
+            assert (output.out, output.err.count("\n")) == ("", 1), command
+            assert cause in output.err, command
+    assert not Path("new").exists()
+
+
+def test_a_missing_extra_gives_its_command(cli, monkeypatch, model_folder):
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    write_photos(Path("photos"), [0])
+    assert 'pip install ".[retrieval]"' in cli(["index", "photos", "-o", "index", "--model", str(model_folder)], 1).err
+    assert not Path("index").exists()
+
+
+def test_help_does_not_load_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "attn_vlad", "--help"], capture_output=True, text=True
+    )
+    assert "search" in result.stdout
+    assert "torch" not in result.stderr
+
+
+def test_the_demo_finds_its_photos(cli):
+    output = cli("demo --report demo.html")
+    assert "6 of 6 views found their own photo first" in output.out
+    assert "scikit-image" in output.err
+    assert "astronaut.png" in Path("demo.html").read_text()
+
+
+def test_the_retrieval_example(tmp_path):
+    write_photos(tmp_path / "database", range(3))
+    shutil.copy(tmp_path / "database/001.png", tmp_path / "query.png")
+    example = Path(__file__).parents[1] / "examples/retrieval.py"
+    output = subprocess.check_output(
+        [sys.executable, example, tmp_path / "database", tmp_path / "query.png"], text=True
+    )
+    assert output.splitlines()[1].endswith("001.png")

@@ -1,0 +1,162 @@
+"""Crashes, full disks, rival processes and damage."""
+
+import os
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import attn_vlad as av
+from attn_vlad.retrieval import UnusableIndexError, storage
+
+from .photos import frame, tiny_model, write_photos
+
+# Runs the command line, and dies or hangs just before its n-th call of a function.
+INTERRUPTED = """
+import os, signal, sys, time
+from attn_vlad.cli import main
+from attn_vlad.retrieval import catalogue, storage
+how, target, nth = sys.argv[1:4]
+owner = storage if target == "fingerprint" else catalogue.Catalogue
+original, calls = getattr(owner, target), []
+def interrupted(*args, **named):
+    calls.append(None)
+    if len(calls) == int(nth):
+        os.kill(os.getpid(), signal.SIGKILL) if how == "kill" else (print(flush=True), time.sleep(100))
+    return original(*args, **named)
+setattr(owner, target, interrupted)
+sys.argv[1:] = sys.argv[4:]
+main()
+"""
+
+
+@pytest.fixture
+def job(tmp_path, model_folder):
+    return [
+        "index",
+        str(write_photos(tmp_path / "photos", range(80))),
+        "-o",
+        str(tmp_path / "index"),
+        "--model",
+        str(model_folder),
+    ]
+
+
+def finish(job):
+    """Complete the job, check the index, and return how many photos were left to do."""
+    index = av.Index.create(job[3], job[5])
+    added = index.update(job[1]).added
+    assert [matches[0].id for matches in index.search(job[1], 1, rerank=False)] == [
+        f"{seed:03}.png" for seed in range(80)
+    ]
+    assert len(index) == 80
+    return added
+
+
+@pytest.mark.parametrize(
+    ("target", "nth", "left"),
+    [("fingerprint", 1, 80), ("put_descriptor", 40, 80), ("put", 70, 16), ("put_descriptor", 150, 0)],
+    ids=["creating", "first-vocabulary", "third-chunk", "refit"],
+)
+def test_after_kill_9_the_same_command_finishes_the_job(job, target, nth, left):
+    assert subprocess.run([sys.executable, "-c", INTERRUPTED, "kill", target, str(nth), *job]).returncode == -9
+    if os.path.exists(job[3]):  # noqa: PTH110
+        assert len(av.Index.open(job[3]).search(frame(0), 99)) == 80 - left
+    assert finish(job) == left
+    assert av.Index.open(job[3]).catalogue.setting("fitted_on") == 80
+
+
+def test_a_full_disk_loses_nothing(job):
+    index = av.Index.create(job[3], job[5])
+    index.catalogue.sql.execute("PRAGMA max_page_count = 40")
+    with pytest.raises(OSError, match="disk is full"):
+        index.update(job[1])
+    kept = len(av.Index.open(job[3]))
+    assert 0 < kept < 80
+    assert finish(job) == 80 - kept
+
+
+def test_a_reader_searches_and_a_second_writer_is_refused_while_indexing(job):
+    with subprocess.Popen(
+        [sys.executable, "-c", INTERRUPTED, "hang", "put", "40", *job], stdout=subprocess.PIPE
+    ) as writer:
+        try:
+            writer.stdout.readline()
+            index, start = av.Index.open(job[3]), time.monotonic()
+            assert len(index.search(frame(0), 99)) == 32
+            with pytest.raises(UnusableIndexError, match="another process is writing"):
+                index.add(frame(99))
+            assert time.monotonic() - start < 90  # Neither waited for the writer.
+        finally:
+            writer.kill()
+    assert finish(job) == 48
+
+
+def test_two_processes_share_the_photos_and_give_one_index(job, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    (tmp_path / "photos/broken.jpg").touch()
+    (script := tmp_path / "counted.py").write_text(
+        "import os\n"
+        "from attn_vlad.cli import main\n"
+        "from attn_vlad.retrieval import encoder\n"
+        "digest = encoder.file_digest\n"
+        "encoder.file_digest = lambda path: os.write(1, os.environ['RANK'].encode()) and digest(path)\n"
+        "main()\n"
+    )
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    result = subprocess.run(
+        [sys.executable, *launcher, script, *job],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("0") + result.stdout.count("1") == 80
+    assert 38 <= result.stdout.count("1") <= 42
+    assert "80 new or changed, 1 skipped" in result.stderr
+    alone, shared = av.Index.build(job[1], tmp_path / "alone", job[5]), av.Index.open(job[3])
+    assert torch.cosine_similarity(alone.describe(frame(99)), shared.describe(frame(99)), dim=0) > 0.99
+    assert [photo.id for photo in shared] == [photo.id for photo in alone]
+    assert [matches[0].id for matches in shared.search([frame(3), frame(77)])] == ["003.png", "077.png"]
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_an_index_is_never_written_over_something_else(is_folder, tmp_path, model_folder):
+    precious = tmp_path / "out/thesis.txt" if is_folder else tmp_path / "out"
+    precious.parent.mkdir(exist_ok=True)
+    precious.write_text("mine")
+    with pytest.raises(FileExistsError, match="not an index"):
+        av.Index.create(tmp_path / "out", model_folder)
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == [precious]
+    assert precious.read_text() == "mine"
+
+
+def _sql(statement):
+    return lambda path: sqlite3.connect(path / storage.CATALOGUE).executescript(statement)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: os.truncate(path / storage.CATALOGUE, 9000), "damaged"),
+        (lambda path: os.truncate(path / storage.CATALOGUE, 0), "damaged"),
+        (lambda path: (path / storage.CATALOGUE).write_bytes(os.urandom(9000)), "damaged"),
+        (lambda path: (path / storage.CATALOGUE).unlink(), "not an index"),
+        (_sql("UPDATE patches SET data = zeroblob(length(data))"), "checksum"),
+        (_sql("DELETE FROM descriptors"), "checksum"),
+        (_sql("PRAGMA user_version = 2"), "version 2.*upgrade"),
+        (lambda path: os.truncate(path / "network/model.safetensors", 999), "damaged"),
+        (lambda path: tiny_model(alpha=3).save_pretrained(path / "network"), "not the one"),
+    ],
+)
+def test_a_damaged_or_newer_index_says_so(damage, message, tmp_path, model_folder):
+    av.Index.build([frame(0), frame(1)], tmp_path / "index", model_folder).close()
+    damage(tmp_path / "index")
+    with pytest.raises(UnusableIndexError, match=message):
+        av.Index.open(tmp_path / "index").search(frame(0))

@@ -1,0 +1,255 @@
+"""The index through its Python interface."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import attn_vlad as av
+from attn_vlad.data.images import PhotoError, load_pixels
+from attn_vlad.retrieval import Summary, matching, patches, storage, vectors, writer
+from attn_vlad.retrieval.report import descriptor_shares
+
+from .photos import frame, tiny_model, write_photos
+
+
+@pytest.fixture
+def index(tmp_path, model_folder):
+    return av.Index.build(write_photos(tmp_path / "photos", range(8)), tmp_path / "index", model_folder)
+
+
+def ids(index):
+    return sorted((photo.id for photo in index), key=str)
+
+
+@pytest.mark.parametrize("rerank", [True, False, 2])
+def test_a_photo_finds_itself_through_the_fused_path(index, rerank, fused_calls):
+    matches = av.Index.open(index.path).search(index.folder / "003.png", k=99, rerank=rerank)
+    assert (matches[0].id, matches[0].path) == ("003.png", index.folder / "003.png")
+    assert matches[0].score == pytest.approx(1, abs=0.02)
+    assert [match.score for match in matches] == sorted((match.score for match in matches), reverse=True)
+    assert len(matches) == 8
+    assert fused_calls["aggregate"]
+
+
+def test_describe_is_the_index_s_model(index):
+    model, index = index.model, av.Index.open(index.path, full_precision=True)
+    pixels = load_pixels(frame(20), model.preprocessing).values
+    torch.testing.assert_close(index.describe(frame(20)), model(model.preprocessing.normalize(pixels[None]))[0])
+    assert not model.pool.has_random_centroids
+    assert index.describe(index.folder).shape == (8, model.descriptor_size)
+
+
+def test_an_update_handles_only_what_changed(index):
+    folder = index.folder
+    assert index.update() == Summary()
+    write_photos(folder / "new", [8])
+    Image.fromarray(frame(9)).save(folder / "001.png")
+    (folder / "002.png").unlink()
+    (folder / "003.png").rename(folder / "new/renamed.png")
+    os.utime(folder / "004.png", (1, 1))
+    assert index.update() == Summary(added=2, moved=2, removed=1)
+    found = [matches[0].id for matches in index.search([frame(seed) for seed in (8, 9, 3)])]
+    assert found == ["new/008.png", "001.png", "new/renamed.png"]
+    assert index.update() == Summary()
+
+
+@settings(max_examples=15)
+@given(
+    states=st.lists(st.dictionaries(st.sampled_from("abcdef"), st.integers(0, 5), min_size=1), min_size=2, max_size=3)
+)
+def test_after_any_edits_the_index_mirrors_its_folder(states, tmp_path_factory, model_folder):
+    folder, index = tmp_path_factory.mktemp("photos"), av.Index.create(tmp_path_factory.mktemp("index"), model_folder)
+    for time, state in enumerate(states):
+        for file in folder.iterdir():
+            file.unlink()
+        for name, seed in state.items():
+            Image.fromarray(frame(seed)).save(folder / f"{name}.bmp")  # All of one size.
+            os.utime(folder / f"{name}.bmp", (time, time))
+        index.update(folder, prune=True)
+        assert ids(index) == sorted(f"{name}.bmp" for name in state)
+        assert len(index) == len(state)
+        for seed in set(state.values()):
+            same = {match.id for match in index.search(frame(seed), 6) if match.score > 0.85}
+            assert same == {f"{name}.bmp" for name in state if state[name] == seed}
+
+
+def test_frames_with_ids_and_poses(tmp_path, model_folder):
+    with av.Index.create(tmp_path / "map", model_folder) as index:
+        assert index.search(frame(0)) == []
+        index.add(frame(0), metadata={"pose": np.eye(2)})
+        assert index.search(frame(5))[0].metadata == {"pose": [[1, 0], [0, 1]]}
+        index.add(np.stack([frame(1), frame(2)]), ["door", np.int64(7)], [0, None])
+        index.add(frame(3))
+    index = av.Index.open(tmp_path / "map")
+    assert ids(index) == [0, 7, 8, "door"]
+    assert index.search(frame(1))[0] == av.Match("door", None, pytest.approx(1, abs=0.1), 0)
+    with pytest.raises(ValueError, match="taken"):
+        index.add([frame(4), frame(5)], [9, "door"])
+    with pytest.raises(KeyError, match="99"):
+        index.remove([7, 99])
+    with pytest.raises(ValueError, match="uint8"):
+        index.add([frame(4), frame(5) / 255])
+    assert len(index) == 4
+    index.add(frame(4), "door", replace=True)
+    index.remove(7)
+    assert 7 not in index
+    assert [match.id for match in index.search(frame(4), 9)][0] == "door"
+    assert len(index.search(frame(2), 9)) == 3
+
+
+def test_added_photos_outlive_an_update(index, tmp_path):
+    outside = write_photos(tmp_path / "elsewhere", [20]) / "020.png"
+    index.add([outside, frame(21), index.folder / "001.png"], metadata=[None, None, "kept"])
+    Image.fromarray(frame(22)).save(index.folder / "001.png")
+    assert index.update() == Summary(added=1)
+    assert [index.search(frame(20))[0].path, index.search(frame(22))[0].metadata] == [outside, "kept"]
+    index.remove([outside, index.folder / "002.png"])
+    assert len(index) == 8
+
+
+def test_an_index_moves_with_or_without_its_photos(index, tmp_path):
+    (tmp_path / "moved").mkdir()
+    shutil.move(index.folder, tmp_path / "moved")
+    shutil.move(index.path, tmp_path / "moved")
+    index = av.Index.open(tmp_path / "moved/index")
+    assert index.search(frame(3))[0].path == tmp_path / "moved/photos/003.png"
+    shutil.copytree(index.folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.rmtree(index.folder)
+    assert index.search(frame(3))[0].id == "003.png"
+    assert index.update(tmp_path / "copy") == Summary(moved=8)
+    assert index.search(frame(3))[0].path == tmp_path / "copy/003.png"
+
+
+def test_a_missing_empty_or_other_folder_does_not_empty_the_index(index, tmp_path):
+    folder = index.folder
+    other = write_photos(tmp_path / "other", [0])
+    Image.fromarray(frame(30)).save(other / "001.png")
+    with pytest.raises(ValueError, match="holds other photos"):
+        index.update(other)
+    shutil.rmtree(folder)
+    with pytest.raises(OSError, match="no folder"):
+        index.update()
+    folder.mkdir()
+    with pytest.raises(OSError, match="mounted"):
+        index.update()
+    assert index.update(write_photos(folder, [40])) == Summary(added=1, missing=8)
+    assert index.update(prune=True) == Summary(removed=8)
+
+
+def test_photos_behind_a_broken_link_are_kept(index, tmp_path):
+    (index.folder / "drive").symlink_to(write_photos(tmp_path / "drive", [20, 21]))
+    assert index.update().added == 2
+    shutil.rmtree(tmp_path / "drive")
+    assert len(index.update().skipped) == 1
+    assert len(index) == 10
+
+
+def test_odd_photos_are_indexed_and_unreadable_ones_named(tmp_path, model_folder):
+    folder = write_photos(tmp_path / "photos", [0])
+    names = ["café 写真.PNG", "<script>'\";--.png", os.fsdecode(b"latin\xe9.png"), "dot.png", "panorama.png"]
+    for name, size in zip(names, [(96, 64), (64, 96), (50, 50), (1, 1), (4000, 40)], strict=True):
+        Image.fromarray(frame(len(name), size)).save(folder / name)
+    (folder / "broken.jpg").write_text("no")
+    index = av.Index.create(tmp_path / "index", model_folder)
+    summary = index.update(folder)
+    assert (summary.added, len(summary.skipped)) == (6, 1)
+    assert "broken.jpg" in summary.skipped[0]
+    assert [index.search(folder / name)[0].id for name in names] == names
+    with pytest.raises(PhotoError, match=r"broken\.jpg"):
+        index.search(folder / "broken.jpg")
+
+
+def test_a_young_index_refits_as_it_doubles_and_then_keeps_its_vocabulary(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr(writer, "SETTLED", 12)
+    reader, fits = av.Index.create(tmp_path / "index", model_folder), set()
+    for seed in range(26):
+        with av.Index.open(reader.path) as index:
+            index.add(frame(seed))
+            fits.add(index.catalogue.setting("fitted_on"))
+        assert [matches[0].id for matches in reader.search([frame(0), frame(seed)], rerank=False)] == [0, seed]
+    assert fits == {1, 2, 4, 8, 12}
+
+
+@pytest.mark.parametrize("pool", ["netvlad", "gem"])
+def test_a_model_s_own_vocabulary_is_kept(pool, tmp_path):
+    model = tiny_model(pool=pool).init_from_data(torch.randn(4, 3, 80, 80))
+    index = av.Index.build([frame(seed) for seed in range(4)], tmp_path / "index", model)
+    torch.testing.assert_close(index.model.state_dict(), model.state_dict())
+    assert index.search(frame(2))[0].id == 2
+    assert av.Index.create(index.path, model).info()["vocabulary"] == "the model's own"
+    with pytest.raises(ValueError, match="another model"):
+        av.Index.create(index.path, tiny_model(num_clusters=5))
+
+
+def test_a_large_index_compresses_itself(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_PHOTOS", 50)
+    monkeypatch.setattr(vectors, "_CANDIDATES", 10)
+    index = av.Index.build([frame(seed) for seed in range(120)], tmp_path / "index", model_folder)
+    cache = index.path / storage.COMPRESSED
+    assert (index.info()["search"], cache.exists()) == ("compressed", True)
+    index.add(frame(120))
+    index.remove(range(10))
+
+    def check(index):
+        assert [m[0].id for m in index.search([frame(seed) for seed in range(10, 121)], 1, rerank=False)] == [
+            *range(10, 121)
+        ]
+        assert len(index.search(frame(0), 200)) == 111
+
+    with monkeypatch.context() as patch:
+        patch.setattr(vectors.Vectors, "compressed", None)
+        check(av.Index.open(index.path))
+    cache.write_bytes(cache.read_bytes()[:-9] + bytes(9))
+    assert vectors.Vectors.load(cache, index.searcher._stamp) is None
+    check(av.Index.open(index.path))
+
+
+@given(height=st.integers(1, 9), width=st.integers(1, 9), dim=st.integers(1, 70), scale=st.sampled_from([1e-6, 1, 1e6]))
+def test_stored_patches_stay_close_and_match_themselves(height, width, dim, scale):
+    torch.manual_seed(dim)
+    features = scale * (torch.randn(height, width, dim) * torch.rand(dim) + 3)
+    packed = patches.pack(features)
+    assert (patches.unpack(packed) - features).norm() < 0.15 * features.norm()
+    evidence = matching.patch_evidence(matching.prepare(packed), matching.prepare(patches.pack(torch.randn(4, 3, dim))))
+    assert evidence.shape == (height, width)
+    assert 0 <= evidence.min() <= evidence.sum() <= 1 + 1e-5
+
+
+def test_re_ranking_prefers_patches_in_the_same_arrangement():
+    features = torch.randn(8, 10, 64)
+    query, shifted, shuffled = (
+        matching.prepare(patches.pack(f))
+        for f in (features, features.roll(1, 1), features.flatten(0, 1)[torch.randperm(80)].view(8, 10, 64))
+    )
+    scores = [matching.patch_evidence(query, other).sum() for other in (query, shifted, shuffled)]
+    assert scores[0] == pytest.approx(1, abs=1e-4)
+    assert scores[1] > 0.9 > 0.6 > scores[2]
+
+
+def test_shares_add_up_and_point_at_the_patches_in_common():
+    model, features = tiny_model(), torch.randn(6, 6, 64)
+    model.init_from_features(torch.randn(999, 64))
+    other = torch.cat([features[:3], torch.randn(3, 6, 64)])
+    own, theirs = model.describe_features(torch.stack([features, other])).detach()
+    shares = descriptor_shares(model, features, theirs)
+    torch.testing.assert_close(shares.sum(), own @ theirs)
+    assert shares[:3].sum() > 3 * shares[3:].sum()
+
+
+@pytest.mark.slow
+def test_gardens_point_by_day_and_night(data_folder, tmp_path, fused_calls):
+    """Every other photo, so a neighbour is two frames away."""
+    database, queries = (
+        av.list_photos([data_folder / "gardens_point" / name])[::2] for name in ("day_right", "night_right")
+    )
+    index = av.Index.build(database, tmp_path / "index")
+    errors = [database.index(matches[0].path) - place for place, matches in enumerate(index.search(queries, 1))]
+    assert np.mean(np.abs(errors) <= 1) >= 0.93
+    assert fused_calls["aggregate"]
+    assert (index.path / storage.CATALOGUE).stat().st_size < 64_000 * len(index) + 300_000
