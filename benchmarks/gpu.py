@@ -82,6 +82,7 @@ def jobs_for(shape: Shape, attention: bool, backward: bool) -> dict[str, Job]:
         "fused PyTorch": as_job(fused, fused, x, backward),
         "eager": as_job(plain, ours, x, backward),
         "compiled": as_job(torch.compile(plain, dynamic=False), ours, x, backward),
+        "compiled conv": as_job(torch.compile(partial(plain, conv=True), dynamic=False), ours, x, backward),
         "copy of x": partial(torch.empty_like(x).copy_, x),
     }
 
@@ -94,6 +95,7 @@ def compare(shapes: list[Shape], attention: bool) -> None:
             jobs = jobs_for(shape, attention, backward)
             for graphs, rows in zip((True, False), tables.values(), strict=True):
                 times = microseconds(jobs, graphs)
+                times["compiled"] = min(times["compiled"], times.pop("compiled conv"))
                 rows.append(
                     {"B, D, N, K": str(shape), **times, "compiled / triton": times["compiled"] / times["triton"]}
                 )

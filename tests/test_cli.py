@@ -105,7 +105,9 @@ def test_eval_by_frames_classes_table_and_position(cli):
 
     assert first("index queries --truth frames --tolerance 0 --plot recall.png") == 100
     assert Image.open("recall.png").width > 500
-    assert first("index queries --truth classes") == 50
+    assert first("index queries --truth classes --plot recall.png") == 50
+    Path("alias").symlink_to("photos")
+    assert first("index alias --truth classes") == first("index photos --truth classes") < 100
     Path("truth.csv").write_text("query,match\n001.png,a/001.png\n011.png,000.png\n")
     assert first("index queries --truth truth.csv") == 50
     assert "no query has a right answer" in cli("eval index photos --truth frames --tolerance 0", 1).err
@@ -181,6 +183,8 @@ def test_a_mistake_ends_in_one_line(cli):
         "eval index queries --truth nearby": "utm, frames, classes",
         "eval index queries --truth utm": "@east@north@",
         "eval index queries --truth frames --plot plot.doc": ".png",
+        "eval index queries --truth frames --plot photos/a/000.png": "will not overwrite",
+        "index photos -o new --device meta": "device meta",
         "export index -o out.zip": ".h5",
     }
     for status, cases in (

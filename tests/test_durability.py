@@ -149,6 +149,7 @@ def _sql(statement):
         (lambda path: (path / storage.CATALOGUE).write_bytes(os.urandom(9000)), "damaged"),
         (lambda path: (path / storage.CATALOGUE).unlink(), "not an index"),
         (_sql("UPDATE patches SET data = zeroblob(length(data))"), "checksum"),
+        (_sql("UPDATE settings SET value = zeroblob(99) WHERE key = 'vocabulary'"), "vocabulary"),
         (_sql("DELETE FROM descriptors"), "checksum"),
         (_sql("PRAGMA user_version = 2"), "version 2.*upgrade"),
         (lambda path: os.truncate(path / "network/model.safetensors", 999), "damaged"),

@@ -1,6 +1,7 @@
 """Photos as people have them."""
 
 import os
+import struct
 
 import numpy as np
 import pillow_heif
@@ -60,6 +61,13 @@ def test_exif_rotation(name, tmp_path):
     assert load_pixels(tmp_path / name, SAME_SIZE).original_size == (960, 640)
 
 
+def test_a_malformed_exif_tag_does_not_cost_the_photo(tmp_path):
+    # Orientation 6, then XResolution as text instead of a fraction.
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    Image.fromarray(np.rot90(frame(0))).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags, quality=95)
+    assert difference(tmp_path / "a.jpg", frame(0)) < 4
+
+
 def test_the_exif_tag_can_be_ignored(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -104,6 +112,7 @@ def test_the_walk_skips_litter_and_survives_loops(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "z/loop").symlink_to(tmp_path)
+    (tmp_path / "z/up").symlink_to(tmp_path.parent)
     (tmp_path / "alias").symlink_to(tmp_path / "z")
     (tmp_path / "self.jpg").symlink_to(tmp_path / "self.jpg")
     os.mkfifo(tmp_path / "pipe.jpg")

@@ -99,7 +99,7 @@ def test_frames_with_ids_and_poses(tmp_path, model_folder):
     index.add(frame(4), "door", replace=True)
     index.remove(7)
     assert 7 not in index
-    assert [match.id for match in index.search(frame(4), 9)][0] == "door"
+    assert index.search(frame(4))[0].id == "door"
     assert len(index.search(frame(2), 9)) == 3
 
 
@@ -139,12 +139,29 @@ def test_a_missing_empty_or_other_folder_does_not_empty_the_index(index, tmp_pat
     with pytest.raises(OSError, match="mounted"):
         index.update()
     assert index.update(write_photos(folder, [40])) == Summary(added=1, missing=8)
+    assert index.update() == Summary(missing=8)
     assert index.update(prune=True) == Summary(removed=8)
+
+
+def test_an_empty_mount_point_keeps_its_photos(index):
+    write_photos(index.folder, range(100, 125))
+    write_photos(index.folder / "drive", range(20, 42))
+    index.update()
+    for file in (index.folder / "drive").iterdir():
+        file.unlink()
+    assert index.update() == Summary(missing=22)
+
+
+def test_a_camera_may_refill_one_buffer(index):
+    buffer = frame(0)
+    index.add(np.copyto(buffer, frame(seed)) or buffer for seed in (20, 21))
+    assert [matches[0].id for matches in index.search([frame(20), frame(21)])] == [0, 1]
 
 
 def test_photos_behind_a_broken_link_are_kept(index, tmp_path):
     (index.folder / "drive").symlink_to(write_photos(tmp_path / "drive", [20, 21]))
     assert index.update().added == 2
+    index.add(index.search(frame(20))[0].path)
     shutil.rmtree(tmp_path / "drive")
     assert len(index.update().skipped) == 1
     assert len(index) == 10
@@ -206,7 +223,7 @@ def test_a_large_index_compresses_itself(tmp_path, model_folder, monkeypatch):
         patch.setattr(vectors.Vectors, "compressed", None)
         check(av.Index.open(index.path))
     cache.write_bytes(cache.read_bytes()[:-9] + bytes(9))
-    assert vectors.Vectors.load(cache, index.searcher._stamp) is None
+    assert vectors.Vectors.load(cache, index.searcher._cache_tokens()) is None
     check(av.Index.open(index.path))
 
 

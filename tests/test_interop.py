@@ -75,6 +75,8 @@ def test_export_records_standard_ops_with_dynamic_sizes(name):
     program = export(layer, (torch.randn(2, 6, 3, 4),), dynamic_shapes=[dict.fromkeys((0, 2, 3), Dim.DYNAMIC)])
     assert "ops.attn_vlad" not in program.graph_module.code
     x = torch.randn(5, 6, 7, 2)
+    if torch.__version__ >= "2.14":
+        assert "ops.attn_vlad" not in export(layer, (x,), strict=True).graph_module.code
     torch.testing.assert_close(program.module()(x), layer(x))
 
 
@@ -82,3 +84,8 @@ def test_export_records_standard_ops_with_dynamic_sizes(name):
 def test_meta_tensors_give_the_shape(name):
     layer = LAYERS[name](6, 3).to("meta")
     assert layer(torch.empty(2, 6, 4, 4, device="meta")).shape == (2, layer.out_features)
+
+
+def test_a_vectorised_jacobian():
+    layer, x = perturb(LAYERS["attn-dot"](4, 2)), torch.randn(1, 3, 4)
+    torch.testing.assert_close(*(torch.autograd.functional.jacobian(layer, x, vectorize=v) for v in (True, False)))

@@ -119,6 +119,13 @@ def test_degenerate_samples_stay_finite_in_float16(name):
     assert not found["output"][2].any()
 
 
+@pytest.mark.parametrize("shape", [(2, 9, 16), (2, 16, 3, 3)])
+def test_saved_tensors_may_come_back_in_another_order(shape):
+    layer, x = av.NetVLAD(16, 4).to(DEVICE), torch.randn(shape, device=DEVICE)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+        assert_same(run(layer, "triton", x), run(layer, "reference", x), 1e-3)
+
+
 def test_dense_layouts_and_sliced_tokens_are_not_copied():
     layer, x = av.NetVLAD(16, 4, backend="triton").to(DEVICE), torch.randn(2, 16, 5, 3, device=DEVICE)
     for given_x in (x, x.contiguous(memory_format=torch.channels_last), torch.randn(2, 9, 16, device=DEVICE)[:, 1:]):

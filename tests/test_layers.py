@@ -65,6 +65,14 @@ def test_the_compositions_that_keep_the_spatial_gate():
     assert not torch.allclose(fused("assignment"), netvlad(x), atol=1e-2)
 
 
+def test_standalone_gates_keep_masked_nan_out_of_their_gradients():
+    x, mask = torch.randn(2, 5, 6), torch.rand(2, 5) > 0.5
+    x[~mask] = torch.nan
+    channel, spatial = perturb(av.ChannelAttention(6)), perturb(av.SpatialAttention(6))
+    av.NetVLAD(6, 4)(channel(x, mask) + spatial(x, mask), mask, spatial.gate(x, mask))[:, 0].sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in (*channel.parameters(), *spatial.parameters()))
+
+
 def test_channel_attention_before_netvlad_equals_the_fused_layer():
     layer, x = perturb(av.AttnVLAD(6, 4, "channel", None)), torch.randn(2, 6, 4, 5)
     netvlad = av.NetVLAD(6, 4)

@@ -178,6 +178,21 @@ def test_a_saved_model_comes_back_whole_and_offline(pool, dtype, tmp_path):
     assert all(parameter.requires_grad for parameter in loaded.parameters())
 
 
+def test_a_model_built_or_loaded_in_inference_mode_keeps_its_parameters(tmp_path):
+    with torch.inference_mode():
+        small().save_pretrained(tmp_path)
+        assert len(list(av.load_model(tmp_path).parameters())) == len(list(small().parameters())) > 20
+
+
+def test_a_vit_that_drops_patches_trains():
+    model = small("test_vit", backbone_options={"patch_drop_rate": 0.5})
+    assert model.local_features(torch.randn(2, 3, 64, 64))[0].shape == (2, 8, 64)
+
+
+def test_init_from_data_never_leaves_batch_norm_a_lone_image():
+    assert not small().init_from_data(torch.randn(33, 3, 32, 32)).pool.has_random_centroids
+
+
 def test_a_hub_name_downloads_the_two_files(tmp_path):
     small().save_pretrained(tmp_path)
     with mock.patch.object(saving, "snapshot_download", return_value=str(tmp_path)) as download:

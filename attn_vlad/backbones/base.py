@@ -73,7 +73,7 @@ class Backbone(nn.Module):
         """A fixed random batch of one input."""
         frames = (16,) if self.takes_clips else ()
         shape = (1, len(self.preprocessing.mean), *frames, *(size or self.preprocessing.size))
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(self.parameters()))
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(next(self.parameters()))
 
 
 def as_size(size: ImageSize) -> tuple[int, int]:

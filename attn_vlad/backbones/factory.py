@@ -5,6 +5,7 @@ import difflib
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 from torchvision.models import list_models
 
@@ -12,9 +13,11 @@ from .base import Backbone, ImageSize
 from .from_timm import TimmBackbone
 from .from_torchvision import TorchvisionBackbone
 
+# Each builder below leaves inference mode, since finding the unused parameters takes an autograd graph.
 _KINDS: dict[str, Any] = {"timm": TimmBackbone, "torchvision": TorchvisionBackbone}
 
 
+@torch.inference_mode(False)
 def create_backbone(
     name: str,
     pretrained: bool = True,
@@ -36,6 +39,7 @@ def create_backbone(
     return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
 
 
+@torch.inference_mode(False)
 def wrap_network(
     network: nn.Module, features: str | int | None = None, image_size: ImageSize | None = None
 ) -> Backbone:
@@ -44,6 +48,7 @@ def wrap_network(
     return (TimmBackbone if is_timm else TorchvisionBackbone)(copy.deepcopy(network), features, image_size)
 
 
+@torch.inference_mode(False)
 def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
     """The network that a backbone's `config` describes, with random weights. Nothing is downloaded."""
     if ":" in config["name"]:

@@ -119,7 +119,8 @@ class TimmBackbone(Backbone):
             return False
         count = output.shape[1] - self._prefix
         embedding = getattr(self.network, "patch_embed", None)
-        if hasattr(embedding, "dynamic_feat_size") and math.prod(self._grid(example)) == count:
+        drops_patches = getattr(getattr(self.network, "patch_drop", None), "prob", 0) > 0
+        if not drops_patches and hasattr(embedding, "dynamic_feat_size") and math.prod(self._grid(example)) == count:
             self._format = "grid"
             return True
         # Tokens that fill no grid of the image's proportions include, or are only, an undeclared class token.

@@ -84,6 +84,8 @@ class TorchvisionBackbone(Backbone):
         size = as_size(options.get("image_size", preset.crop_size[0]) if image_size is None else image_size)
         self.preprocessing = Preprocessing(mean, std, size, "stretch" if family.fixed_size else "area", 32)
 
+        if family.channels_last and str(features).count(".") > 1:
+            raise ValueError(f"expected a whole stage of a Swin, such as 'features.5', got features={features!r}")
         self.network = _trunk(network, family.last, features)
         self.training = network.training
         self._channels_last = family.channels_last
@@ -120,8 +122,8 @@ class _InceptionInput(nn.Module):
     """From ImageNet's normalisation to the range ±1, as `transform_input=True` does."""
 
     def forward(self, images: Tensor) -> Tensor:
-        mean, std = (images.new_tensor(rgb)[:, None, None] for rgb in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-        return 2 * (images * std + mean) - 1
+        channels = zip(images.unbind(1), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, strict=True)
+        return torch.stack([2 * (channel * std + mean) - 1 for channel, mean, std in channels], 1)
 
 
 def _trunk(network: Any, last: str, features: str | int | None) -> nn.Module:

@@ -217,8 +217,6 @@ def _set_up(output: Path | None = None, *suffixes: str) -> None:
 
     from PIL import Image
 
-    from ..data.images import SUFFIXES
-
     Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.filterwarnings("ignore", module="PIL")
     if output is None:
@@ -229,8 +227,20 @@ def _set_up(output: Path | None = None, *suffixes: str) -> None:
         )
     if suffixes and output.suffix.lower() not in suffixes:
         raise ValueError(f"expected an output that ends in {' or '.join(suffixes)}, got {output}")
-    if not suffixes and output.exists() and output.suffix.lower() in SUFFIXES | {".sqlite", ".safetensors", ".json"}:
+    if output.exists() and not (output.is_file() and _is_replaceable(output)):
         raise ValueError(f"will not overwrite {output}")
+
+
+def _is_replaceable(file: Path) -> bool:
+    """Not a photo, nor part of an index or a model. An earlier plot names its maker."""
+    from ..data.images import SUFFIXES
+
+    with file.open("rb") as content:
+        return file.suffix.lower() not in SUFFIXES | {
+            ".sqlite",
+            ".safetensors",
+            ".json",
+        } or b"Matplotlib" in content.read(200)
 
 
 def _open(path: Path, device: str | None, full_precision: bool = False) -> "Index":

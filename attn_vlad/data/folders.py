@@ -22,7 +22,8 @@ def _report(name: str, error: OSError) -> None:
 
 def walk_photos(root: Path, on_error: Callable[[str, OSError], None] = _report) -> Iterator[tuple[str, os.stat_result]]:
     """Each photo's POSIX path below `root`, and its status. Links are followed, and each folder is read once."""
-    seen: set[tuple[int, int]] = set()
+    # A link to a folder above `root` would bring in all that lies beside it.
+    seen = {(above.st_dev, above.st_ino) for above in map(Path.stat, root.resolve().parents)}
     # Real folders go first, so that a photo is named by its own folder and not by a link to it.
     real, linked = [""], list[str]()
     while real or linked:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from ..backbones import Preprocessing
@@ -17,29 +17,15 @@ from ..files import PathLike
 Photo = PathLike | Image.Image | np.ndarray | Tensor
 """A file, a PIL image, a uint8 array [H,W,3] (RGB), [H,W,4] or [H,W], or a uint8 tensor [3,H,W]."""
 
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "tif",
-        "tiff",
-        "webp",
-        "heic",
-        "heif",
-        "hif",
-        "avif",
-        "bmp",
-        "gif",
-        "ppm",
-        "pgm",
-    ]
-)
+SUFFIXES = frozenset([
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".heic", ".heif", ".hif", ".avif", ".bmp",
+    ".gif", ".ppm", ".pgm",
+])  # fmt: skip
 # Pillow goes by content, and among its other formats is EPS, which it hands to an interpreter.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM")
+_TURNS = dict(enumerate([
+    "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90",
+], start=2))  # fmt: skip
 
 
 class PhotoError(ValueError):
@@ -78,10 +64,8 @@ def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, t
             # A stretched photo may yet be turned, so both sides must suffice for either.
             image.draft(None, (columns, rows) if preprocessing.resize == "area" else (max(rows, columns),) * 2)
             image.load()
-            stored = image.size
-            if preprocessing.use_exif:
-                ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image), full if image.size == stored else (full[1], full[0])
+            upright = _upright(image) if preprocessing.use_exif else image
+            return _to_rgb(upright), full if upright.size == image.size else (full[1], full[0])
     except UnidentifiedImageError as error:
         raise PhotoError(f"{path}: not an image in a supported format") from error
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
@@ -91,7 +75,7 @@ def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, t
 def frame_to_image(frame: object) -> Image.Image:
     """A frame in memory as a PIL image, or an error that says what a frame must be."""
     if isinstance(frame, Image.Image):
-        return ImageOps.exif_transpose(frame)
+        return _upright(frame)
     if not isinstance(frame, np.ndarray | Tensor):
         raise TypeError(f"expected a file, a PIL image, an array or a tensor, got {type(frame).__name__}")
     valid = frame.dtype in (np.uint8, torch.uint8) and frame.ndim in (2, 3) and 0 not in frame.shape
@@ -109,6 +93,13 @@ def frame_to_image(frame: object) -> Image.Image:
 def _heif_format() -> tuple[str]:
     require("pillow_heif", "retrieval").register_heif_opener()
     return ("HEIF",)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` rewrites all other tags too, and fails on any that is malformed."""
+    image.load()  # For some formats this applies the tag and clears it.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(Image.Transpose[turn])
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

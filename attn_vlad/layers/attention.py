@@ -23,15 +23,16 @@ class SpatialAttention(nn.Module):
         self.dim, self.normalize_input, self.layout = dim, normalize_input, layout
         self.score = _zero_linear(dim, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """x times its gate, in the shape of x."""
-        given = flatten(x, self.dim, self.layout)
-        return x * given.unflatten(self._gate(given.x))
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x times its gate, in the shape of x. Masked positions become zero."""
+        given = flatten(x, self.dim, self.layout, mask)
+        kept = given.zeroed()
+        return given.unflatten(kept * self._gate(kept))
 
-    def gate(self, x: Tensor) -> Tensor:
+    def gate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The weights, in the shape of x without D."""
-        given = flatten(x, self.dim, self.layout)
-        return given.unflatten(self._gate(given.x)[..., 0])
+        given = flatten(x, self.dim, self.layout, mask)
+        return given.unflatten(self._gate(given.zeroed())[..., 0])
 
     def _gate(self, x: Tensor) -> Tensor:
         with ops.full_precision(x):
@@ -54,9 +55,9 @@ class ChannelAttention(nn.Module):
         self.excite = _zero_linear(hidden, dim)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """x times its gate, in the shape of x. Masked positions stay out of the mean."""
+        """x times its gate, in the shape of x. Masked positions stay out of the mean, and become zero."""
         given = flatten(x, self.dim, self.layout, mask)
-        return given.unflatten(given.x * self.gate(x, mask)[:, None])
+        return given.unflatten(given.zeroed() * self.gate(x, mask)[:, None])
 
     def gate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The weights [B,D]."""
@@ -76,7 +77,7 @@ def masked_mean(x: Tensor, mask: Tensor | None, backend: str) -> Tensor:
     if mask is None:
         # Sums accumulate in float32 anyway, and naming a dtype copies x; only a float16 result could overflow.
         total = x.sum(1, dtype=dtype if x.dtype == torch.float16 or backend == "reference" else None)
-        return total.to(dtype).div(torch.sym_max(x.shape[1], 1))
+        return total.to(dtype) / max(x.shape[1], 1)
     # A single cluster takes every position whole, and the op skips masked values without a copy of x.
     operands = ops.Operands(x, x.new_zeros(1, x.shape[2], dtype=dtype), mask=mask)
     result = ops.aggregate(operands, ops.Options(clusters=1, normalize=False), backend)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .attention import masked_mean
-from .inputs import Layout, check_layout, flatten
+from .inputs import Descriptors, Layout, check_layout, flatten
 
 
 class AveragePool(nn.Module):
@@ -25,10 +25,10 @@ class AveragePool(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         given = flatten(x, self.dim, self.layout, mask)
         with ops.full_precision(x):
-            return self._pool(given.x, given.mask).to(x.dtype)
+            return self._pool(given).to(x.dtype)
 
-    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return masked_mean(x, mask, ops.choose_backend("auto"))
+    def _pool(self, given: Descriptors) -> Tensor:
+        return masked_mean(given.x, given.mask, ops.choose_backend("auto"))
 
 
 class GeM(AveragePool):
@@ -38,9 +38,7 @@ class GeM(AveragePool):
         super().__init__(dim, layout=layout)
         self.exponent = nn.Parameter(torch.tensor([3.0]))
 
-    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x.to(ops.wide(x.dtype))
-        if mask is not None:
-            x = torch.where(mask[..., None], x, 0)
+    def _pool(self, given: Descriptors) -> Tensor:
+        x = given.zeroed().to(ops.wide(given.x.dtype))
         exponent = self.exponent.to(x.dtype)
-        return super()._pool(x.clamp_min(1e-6).pow(exponent), mask).clamp_min(1e-30).pow(1 / exponent)
+        return super()._pool(given._replace(x=x.clamp_min(1e-6).pow(exponent))).clamp_min(1e-30).pow(1 / exponent)

@@ -23,6 +23,10 @@ class Descriptors(NamedTuple):
     grid: tuple[int, ...]
     channels_first: bool
 
+    def zeroed(self) -> Tensor:
+        """x with zeros at masked positions, whose NaN would otherwise reach the gradients."""
+        return self.x if self.mask is None else torch.where(self.mask[..., None], self.x, 0)
+
     def unflatten(self, values: Tensor) -> Tensor:
         """Values [B,N] in the shape of the input's positions, or [B,N,C] in its layout with C in the place of D."""
         shaped = values.unflatten(1, self.grid)

@@ -17,7 +17,7 @@ def kmeans(points: Tensor, clusters: int, seed: int = 0, iterations: int = 100) 
     if len(points) < clusters:
         raise ValueError(f"expected at least {clusters} descriptors for {clusters} clusters, got {len(points)}")
     generator = torch.Generator().manual_seed(seed)
-    subset = torch.randperm(len(points), generator=generator)[: 128 * clusters]
+    subset = torch.randperm(len(points), generator=generator, device="cpu")[: 128 * clusters]
     centres = _spread_out(points[subset.to(points.device)], clusters, generator)
 
     sums, counts = torch.zeros_like(centres), centres.new_zeros(clusters)
@@ -51,7 +51,7 @@ def top_scores(points: Tensor, weight: Tensor, bias: Tensor, count: int) -> torc
 def _spread_out(points: Tensor, clusters: int, generator: torch.Generator) -> Tensor:
     """Greedy k-means++: of a few points drawn by squared distance, keep the one that lowers the cost most."""
     trials = 2 + int(math.log(clusters))
-    draws = torch.rand(clusters, trials, generator=generator, dtype=points.dtype).to(points.device)
+    draws = torch.rand(clusters, trials, generator=generator, dtype=points.dtype, device="cpu").to(points.device)
     squares = points.square().sum(1)
     distances = (points - points[0]).square().sum(1)
     chosen = [torch.zeros((), dtype=torch.long, device=points.device)]

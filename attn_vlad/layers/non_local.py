@@ -60,12 +60,8 @@ class NonLocalCorrelation(nn.Module):
             raise ValueError(f"expected assignments of shape {expected}, got {list(assignments.shape)}")
         with ops.full_precision(x):
             dtype = ops.wide(x.dtype)
-            descriptors, shares = (
-                given.x.to(dtype),
-                flatten(assignments, assignments.shape[axis], self.layout).x.to(dtype),
-            )
-            if given.mask is not None:
-                descriptors, shares = (torch.where(given.mask[..., None], part, 0) for part in (descriptors, shares))
+            descriptors = given.zeroed().to(dtype)
+            shares = flatten(assignments, assignments.shape[axis], self.layout, mask).zeroed().to(dtype)
             if self.normalize_input and self.affinity != "covariance":
                 descriptors = reference.unit(descriptors)
             shares = shares.transpose(1, 2)

@@ -21,7 +21,7 @@ def sample_rows(blocks: Iterable[Tensor], limit: int, seed: int) -> Tensor:
     # Each row draws a key, and the smallest keys win.
     for block in blocks:
         for part in block.split(limit):
-            drawn = torch.rand(len(part), generator=generator, dtype=torch.float64)
+            drawn = torch.rand(len(part), generator=generator, dtype=torch.float64, device="cpu")
             rows.append(part[(drawn < cutoff).to(part.device)])
             keys.append(drawn[drawn < cutoff])
             held += len(keys[-1])

@@ -80,7 +80,7 @@ class Model(nn.Module):
                 return features, None  # Tokens mix all frames, so the padding stays black frames.
             return features, nn.functional.adaptive_max_pool1d(mask.float(), features.shape[1]) > 0
         frames = x.transpose(1, 2)
-        if mask is None or torch.compiler.is_compiling():
+        if mask is None or (torch.compiler.is_compiling() and not self.training):
             frames = frames if mask is None else torch.where(mask[..., None, None, None], frames, 0)
             return _channels_last(self.backbone(frames.flatten(0, 1))).unflatten(0, frames.shape[:2]), mask
         # Padding stays out of the backbone, and so out of its batch statistics.
@@ -140,10 +140,10 @@ class Model(nn.Module):
         like = next(self.backbone.parameters())
         for batch, batch_mask in each_batch(batches):
             # In small steps, since a caller may hand over all images as one tensor.
-            for start in range(0, len(batch), 32):
-                x = batch[start : start + 32]
+            steps = len(batch) // 32 + 1
+            for step, x in enumerate(batch.tensor_split(steps)):
                 x = x.to(like) if x.is_floating_point() else x
-                mask = None if batch_mask is None else batch_mask[start : start + 32].to(like.device)
+                mask = None if batch_mask is None else batch_mask.tensor_split(steps)[step].to(like.device)
                 features, mask = self.local_features(x, mask)
                 given = flatten(features, self.backbone.dim, "channels_last", mask)
                 yield given.x.flatten(0, 1) if given.mask is None else given.x[given.mask]

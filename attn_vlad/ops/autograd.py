@@ -32,7 +32,7 @@ class AggregateFunction(Function):
         scores, norms, *tensors = ctx.saved_tensors
         needs = list(ctx.needs_input_grad[2:])
         with full_precision(scores):
-            if torch.is_grad_enabled():
+            if _needs_reference(upstream[0]):
                 grads = _differentiate(lambda *t: reference.aggregate(Operands(*t), ctx.options), tensors, upstream)
             else:
                 given = [*upstream, None, None][:4]
@@ -53,7 +53,7 @@ class NormalizeFunction(Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         with full_precision(upstream):
-            if torch.is_grad_enabled():
+            if _needs_reference(upstream):
                 grads = _differentiate(
                     lambda *t: [reference.normalize(Residuals(*t), ctx.eps, ctx.dtype)], tensors, [upstream]
                 )
@@ -77,6 +77,17 @@ class AttendFunction(Function):
         return upstream, None, None, None, None
 
 
+def _needs_reference(upstream: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, or batched as by `jacobian(vectorize=True)`."""
+    if torch.compiler.is_compiling():
+        return False
+    functorch = torch._C._functorch
+    return (
+        torch.is_grad_enabled() or functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)
+    )
+
+
+@torch.enable_grad()
 def _differentiate(
     formula: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None], upstream: Sequence[Tensor]
 ) -> list[Tensor | None]:

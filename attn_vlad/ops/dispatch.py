@@ -12,6 +12,9 @@ from . import reference, registry
 from .autograd import AggregateFunction, AttendFunction, NormalizeFunction
 from .operands import Aggregate, Backend, Operands, Options, Residuals
 
+# There, `is_exporting` is true under plain `torch.compile` too.
+_COMPILE_CLAIMS_EXPORT = torch.__version__ < "2.14"
+
 
 def check_backend(backend: str) -> None:
     if backend not in get_args(Backend):
@@ -68,8 +71,7 @@ def _needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
 
 def _needs_plain_autograd() -> bool:
     """Export and tracing must record standard ops; `torch.func` and forward mode need their derivative rules."""
-    # Before torch 2.14, `is_exporting` is true under plain `torch.compile` too.
-    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    exporting = torch.compiler.is_exporting() and not (_COMPILE_CLAIMS_EXPORT and torch.compiler.is_dynamo_compiling())
     return (
         exporting
         or torch.jit.is_tracing()

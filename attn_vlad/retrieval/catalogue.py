@@ -184,15 +184,26 @@ class Catalogue:
     def patches(self, row: int) -> bytes:
         return self._blob("patches", row)
 
+    def put_vocabulary(self, vocabulary: bytes) -> None:
+        generation = self.setting("generation") + 1
+        self.set(vocabulary=_seal(vocabulary), fitted_on=self.count(), generation=generation, caches=None)
+
+    def vocabulary(self) -> bytes | None:
+        """The weights that this index fitted, if any."""
+        with self.transaction():
+            return self._unseal(self.setting("vocabulary"), "its vocabulary") if self.setting("fitted_on") else None
+
     def existing(self, rows: Iterable[int]) -> list[int]:
         query = "SELECT row FROM photos WHERE row IN (SELECT value FROM json_each(?))"
         return [row for (row,) in self.sql.execute(query, (json.dumps(list(rows)),))]
 
     def _blob(self, table: str, row: int) -> bytes:
         found = self.sql.execute(f"SELECT data FROM {table} WHERE row = ?", (row,)).fetchone()
-        data = found[0] if found and isinstance(found[0], bytes) else b""
-        if not data or _seal(data[:-4])[-4:] != data[-4:]:
-            raise self.damaged(f"the {table} of row {row} fail their checksum")
+        return self._unseal(found and found[0], f"row {row} of its {table}")
+
+    def _unseal(self, data: object, subject: str) -> bytes:
+        if not isinstance(data, bytes) or _seal(data[:-4])[-4:] != data[-4:]:
+            raise self.damaged(f"{subject} fails its checksum")
         return data[:-4]
 
     @contextmanager

@@ -65,10 +65,18 @@ def launched_team(device: str | None, full_precision: bool) -> Iterator[Team | N
     distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
         yield Team(choose_device(device), full_precision)
-        if distributed.get_rank() == 0:
-            _exchange([None] * distributed.get_world_size())
+    except (OSError, ValueError):
+        _dismiss()  # A user's mistake is for the first process alone to report.
+        raise
+    else:
+        _dismiss()
     finally:
         distributed.destroy_process_group()
+
+
+def _dismiss() -> None:
+    if is_first():
+        _exchange([None] * distributed.get_world_size())
 
 
 def is_first() -> bool:

@@ -70,9 +70,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device {name} cannot be used: {str(error).splitlines()[0]}") from error
+    return probe.device
 
 
 class Encoder:
@@ -157,7 +159,7 @@ class Encoder:
 
     def _by_shape(self, function: Callable[[Tensor], Tensor], items: Sequence[Tensor]) -> list[Tensor]:
         """`function` on batches of equally shaped items, with the results in the items' order."""
-        groups, results = defaultdict(list), {}
+        groups, results = defaultdict(list), dict[int, Tensor]()
         for index, item in enumerate(items):
             groups[item.shape].append(index)
         for group in groups.values():

@@ -1,5 +1,6 @@
 """Recall@N and mean average precision of an index."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,7 @@ def evaluate(
     if not photos:
         raise ValueError(f"the index {index.path} is empty")
     names = [str(photo.path or photo.id) for photo in photos]
-    query_names = [str(query.parent.resolve() / query.name) for query in queries]
+    query_names = [os.path.abspath(query) for query in queries]  # noqa: PTH100
     if rule == "utm":
         positives = truth.by_distance(query_names, names, 25 if tolerance is None else tolerance)
     elif rule == "frames":
@@ -66,8 +67,9 @@ def evaluate(
     else:
         raise ValueError(f"expected the truth as utm, frames, classes or a CSV file, got {rule}")
 
-    place_of_id, place_of_name = {p.id: i for i, p in enumerate(photos)}, {name: i for i, name in enumerate(names)}
-    own = [place_of_name.get(name, -1) for name in query_names]
+    place_of_id, file_names = {photo.id: i for i, photo in enumerate(photos)}, {query.name for query in queries}
+    place_of_file = {p.path.resolve(): i for i, p in enumerate(photos) if p.path and p.path.name in file_names}
+    own = [place_of_file.get(query.resolve(), -1) for query in queries]
     positives = [right[right != place] if place >= 0 else right for right, place in zip(positives, own, strict=True)]
     if not any(map(len, positives)):
         raise ValueError(f"by the rule {rule}, no query has a right answer in the index")

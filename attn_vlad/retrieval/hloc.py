@@ -10,6 +10,7 @@ from ..data.images import PhotoError
 from ..extras import require
 from ..files import replacing
 from ..layers.inputs import check_count
+from ..ops.reference import unit
 from .encoder import CHUNK, chunks
 from .index import Index
 from .searcher import Match
@@ -47,14 +48,22 @@ def write_pairs(
 def write_descriptors(index: Index, path: Path) -> int:
     """An HDF5 file with one group per photo, holding `global_descriptor` and `image_size`. Returns their number."""
     h5py, catalogue = require("h5py", "retrieval"), index.catalogue
-    with replacing(path) as partial, h5py.File(partial, "w", libver="latest") as file, catalogue.transaction():
-        rows = catalogue.rows()
-        for row in rows:
-            descriptor = catalogue.descriptors([row])[0].numpy()
-            group = file.create_group(str(catalogue.entry(row).id).encode("utf-8", "backslashreplace").decode())
-            group["global_descriptor"] = (descriptor / max(np.linalg.norm(descriptor), 1e-12)).astype(np.float16)
-            group["image_size"] = np.array(catalogue.original_size(row))
-    return len(rows)
+    generation, last, count = catalogue.setting("generation"), 0, 0
+    with replacing(path) as partial, h5py.File(partial, "w", libver="latest") as file:
+        # In short transactions, since a reader holds up the writer.
+        while True:
+            with catalogue.transaction():
+                if catalogue.setting("generation") != generation:
+                    raise ValueError("a writer refitted the index's vocabulary during the export; run it again")
+                rows = catalogue.rows(after=last, limit=256)
+                photos = [(str(catalogue.entry(row).id), catalogue.original_size(row)) for row in rows]
+                descriptors = unit(catalogue.descriptors(rows)).half().numpy()
+            if not rows:
+                return count
+            for (name, size), descriptor in zip(photos, descriptors, strict=True):
+                group = file.create_group(name.encode("utf-8", "backslashreplace").decode())
+                group["global_descriptor"], group["image_size"] = descriptor, np.array(size)
+            last, count = rows[-1], count + len(rows)
 
 
 def _own(index: Index, k: int, rerank: bool) -> Iterator[tuple[str, list[Match]]]:

@@ -1,16 +1,17 @@
 """The index that users open, fill and search."""
 
+import copy
 import json
 import operator
+import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from safetensors.torch import load
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from ..data.images import Photo, PhotoError, frame_to_image, is_file
 from ..files import PathLike
 from ..models import Model
 from . import storage, sync
-from .catalogue import Catalogue, Entry, Id, from_key, to_key
+from .catalogue import Catalogue, Entry, Id, from_key
 from .distributed import Team
 from .encoder import Encoder, choose_device, pooling_of
 from .searcher import Match, Searcher
@@ -40,8 +41,8 @@ class Index:
         self.catalogue, self.path = catalogue, catalogue.path.parent
         self._device, self._full_precision = choose_device(device), full_precision
         self._encoder: Encoder | None = None
-        self._writer = Writer(catalogue, self.encoder)
         self.searcher = Searcher(catalogue, self.encoder)
+        self._writer = Writer(catalogue, self.encoder, after_commit=self.searcher.save_compressed)
         self._busy = threading.RLock()
 
     @classmethod
@@ -124,7 +125,8 @@ class Index:
         A file's id defaults to its path, and a frame's to the next free integer. An id that is taken is an error
         unless `replace` is set, except that a file may be added again under its own path.
         """
-        if _is_one(photos) and not _is_folder(photos):
+        items: list[Any]
+        if _is_one(photos):
             items, names, extras = [photos], None if ids is None else [ids], None if metadata is None else [metadata]
         else:
             items, names, extras = _several(photos), None if ids is None else _listed("ids", ids), metadata
@@ -151,7 +153,7 @@ class Index:
 
         `rerank` compares the best candidates patch by patch: True, False, or the number of candidates.
         """
-        one = _is_one(query) and not _is_folder(query)
+        one = _is_one(query)
         results = []
         with self._busy:
             for answer in self.searcher.answer([query] if one else _several(query), k, rerank):  # type: ignore[list-item]
@@ -162,7 +164,7 @@ class Index:
 
     def describe(self, photos: Photo | Iterable[Photo]) -> Tensor:
         """The unit descriptor [size] of one photo, or [n, size] of several. A young index's vocabulary may change."""
-        one = _is_one(photos) and not _is_folder(photos)
+        one = _is_one(photos)
         with self._busy:
             encoder, descriptors = self.encoder(), []
             if self.catalogue.setting("fitted_on") == 0:
@@ -183,7 +185,7 @@ class Index:
     def model(self) -> Model:
         """A copy of the model that describes this index's photos, vocabulary included."""
         model = storage.load_network(self.catalogue)
-        if (vocabulary := self.catalogue.setting("vocabulary")) is not None:
+        if (vocabulary := self.catalogue.vocabulary()) is not None:
             pooling_of(model).load_state_dict(load(vocabulary))
         return model
 
@@ -210,7 +212,7 @@ class Index:
         """The loaded model, with the current vocabulary."""
         if self._encoder is None:
             self._encoder = Encoder(storage.load_network(self.catalogue), self._device, self._full_precision)
-        self._encoder.use_vocabulary(self.catalogue.setting("vocabulary"))
+        self._encoder.use_vocabulary(self.catalogue.vocabulary())
         return self._encoder
 
     def close(self) -> None:
@@ -247,11 +249,11 @@ class Index:
             self.searcher.save_compressed()
 
     def _file_entry(self, file: PathLike, folder: Path | None) -> Entry:
-        """The entry that a file gets by default. Only its folder is resolved, so a link keeps its own name."""
-        path = Path(file).parent.resolve() / Path(file).name
-        inside = folder is not None and path.is_relative_to(folder)
-        name = path.relative_to(folder).as_posix() if folder and inside else str(path)
-        return Entry(name, name, inside)
+        """The entry that a file gets by default. Links inside the folder keep their own names, as in `update`."""
+        paths = (Path(os.path.abspath(file)), Path(file).parent.resolve() / Path(file).name)  # noqa: PTH100
+        inside = [path.relative_to(folder).as_posix() for path in paths if folder and path.is_relative_to(folder)]
+        name = inside[0] if inside else str(paths[1])
+        return Entry(name, name, bool(inside))
 
     def _entries(
         self, photos: list[Any], ids: list[Any] | None, metadata: list[Any] | None, replace: bool
@@ -280,30 +282,26 @@ class Index:
     def _row(self, id: Any) -> int:
         row = None if isinstance(id, Path) else self.catalogue.row_of(_checked_id(id))
         if row is None and is_file(id):
-            row = self.catalogue.one(
-                "SELECT row FROM photos WHERE id = ?", to_key(self._file_entry(id, self.folder).id)
-            )
+            row = self.catalogue.row_of(self._file_entry(id, self.folder).id)
         if row is None:
             raise KeyError(f"the index has no photo {id!r}")
         return row
 
 
-def _is_one(photos: object) -> bool:
-    if isinstance(photos, np.ndarray | Tensor):
-        return photos.ndim != 4
-    return is_file(photos) or isinstance(photos, Image.Image) or not isinstance(photos, Iterable)
-
-
-def _is_folder(photos: Any) -> bool:
-    return is_file(photos) and Path(photos).is_dir()
+def _is_one(photos: Any) -> bool:
+    if is_file(photos):
+        return not Path(photos).is_dir()
+    return photos.ndim != 4 if isinstance(photos, np.ndarray | Tensor) else not isinstance(photos, Iterable)
 
 
 def _several(photos: Any) -> list[Any]:
+    if isinstance(photos, Iterator):
+        return [copy.deepcopy(photo) for photo in photos]  # A camera may refill one buffer.
     return list_photos([photos]) if is_file(photos) else list(photos)
 
 
 def _listed(label: str, values: Any) -> list[Any]:
-    if isinstance(values, str | dict) or not isinstance(values, Iterable | Sequence):
+    if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise TypeError(f"expected {label} as a list with one item for each photo, got {type(values).__name__}")
     return list(values)
 

@@ -59,7 +59,7 @@ def local_terms(query: Tensor, candidate: Tensor) -> np.ndarray:
 
 
 def _agreeing_neighbours(shift: np.ndarray, mutual: np.ndarray) -> np.ndarray:
-    """For each mutual match [h,w], the fraction of its neighbours that are mutual matches within one step of its shift."""
+    """For each mutual match [h,w], the fraction of its neighbours that match mutually at nearly its shift."""
     height, width = mutual.shape
     padded = np.full((2, height + 2 * _REACH, width + 2 * _REACH), -9, np.int16)
     padded[:, _REACH:-_REACH, _REACH:-_REACH] = np.where(mutual, shift, -9)

@@ -1,6 +1,7 @@
 """Answering queries from a catalogue that a writer may be changing."""
 
 import json
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,7 +42,7 @@ class Searcher:
     def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder]) -> None:
         self._catalogue, self._encoder = catalogue, encoder
         self._vectors: Vectors | None = None
-        self._stamp = ""
+        self._generation = 0
         # Successive queries, such as a robot's, share most of their candidates.
         self._patches = lru_cache(128)(lambda row: matching.prepare(catalogue.patches(row)))
 
@@ -78,19 +79,16 @@ class Searcher:
         """The FAISS index, up to date. Call it inside a transaction."""
         catalogue = self._catalogue
         count, size = catalogue.count(), catalogue.setting("descriptor_size")
-        stamp = f"{catalogue.setting('uuid')}/{catalogue.setting('generation')}"
+        generation = catalogue.setting("generation")
         compress = wants_compression(count, size)
-        vectors = self._vectors if stamp == self._stamp else None
+        vectors = self._vectors if generation == self._generation else None
         self._vectors = None  # Should anything below fail, the next call starts afresh.
         if compress and (vectors is None or vectors.is_outgrown(count, size)):
-            vectors = Vectors.load(catalogue.path.with_name(storage.COMPRESSED), stamp)
-            # A cache that is ahead of the catalogue came from a later copy of this index.
-            if vectors is not None and vectors.rows[-1] > catalogue.one("SELECT seq FROM sqlite_sequence"):
-                vectors = None
+            vectors = Vectors.load(catalogue.path.with_name(storage.COMPRESSED), self._cache_tokens())
         if vectors is None or vectors.is_outgrown(count, size):
             vectors = Vectors.compressed(catalogue) if compress else Vectors.exact(size)
         vectors.catch_up(catalogue)
-        self._vectors, self._stamp = vectors, stamp
+        self._vectors, self._generation = vectors, generation
         return vectors
 
     def save_compressed(self) -> None:
@@ -100,8 +98,15 @@ class Searcher:
             if not wants_compression(catalogue.count(), catalogue.setting("descriptor_size")):
                 return
             vectors = self.vectors()
-        if vectors.unsaved > min(1000, len(vectors.rows) / 2):
-            vectors.save(catalogue.path.with_name(storage.COMPRESSED), self._stamp)
+        if vectors.unsaved > min(len(vectors.rows) / 2, max(1000, len(vectors.rows) / 100)):
+            # The catalogue vouches for the old file and the new, so it accepts no cache from another copy of itself.
+            token = uuid.uuid4().hex
+            with catalogue.transaction(write=True):
+                catalogue.set(caches=" ".join([*self._cache_tokens()[-1:], token]))
+            vectors.save(catalogue.path.with_name(storage.COMPRESSED), token)
+
+    def _cache_tokens(self) -> list[str]:
+        return (self._catalogue.setting("caches") or "").split()
 
     @torch.no_grad()
     def _rerank(self, packed: bytes, neighbours: Neighbours, shortlist: int) -> Neighbours:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,11 +33,12 @@ def open_or_create(path: Path, source: ModelSource, seed: int) -> Catalogue:
     if (path / CATALOGUE).exists():
         catalogue = open_catalogue(path)
         recorded = from_key(catalogue.setting("model"))
-        if source is not None and not (_is_backbone_name(source) and source == recorded):
-            if _is_backbone_name(source) or fingerprint(_resolve(source)) != catalogue.setting("fingerprint"):
-                raise ValueError(
-                    f"the index {path} was built with another model ({recorded}); build a new one elsewhere"
-                )
+        if _is_backbone_name(source):
+            same = source == recorded
+        else:
+            same = source is None or fingerprint(_resolve(source)) == catalogue.setting("fingerprint")
+        if not same:
+            raise ValueError(f"the index {path} was built with another model ({recorded}); build a new one elsewhere")
         return catalogue
 
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
@@ -102,8 +102,17 @@ def photo_folder(catalogue: Catalogue) -> Path | None:
         return None
     absolute = Path(from_key(recorded))
     beside = (catalogue.path.parent / from_key(catalogue.setting("folder_from_index"))).resolve()
-    example = from_key(catalogue.one("SELECT file FROM photos WHERE in_folder LIMIT 1")) or ""
-    return beside if (beside / example).exists() or (beside.is_dir() and not absolute.is_dir()) else absolute
+    if beside == absolute or not beside.is_dir() or not absolute.is_dir():
+        return beside if beside.is_dir() else absolute
+    with catalogue.transaction():
+        examples = catalogue.sql.execute("SELECT file, bytes FROM photos WHERE in_folder LIMIT 8").fetchall()
+
+    def evidence(folder: Path) -> int:
+        return sum(
+            (file := folder / from_key(name)).is_file() and file.stat().st_size == size for name, size in examples
+        )
+
+    return max(beside, absolute, key=evidence)
 
 
 def record_folder(catalogue: Catalogue, folder: Path) -> None:
@@ -132,7 +141,6 @@ def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
     if model.backbone.config_is_guessed:
         load_model(folder / NETWORK)  # Refuses a backbone that could not be rebuilt for a query.
     settings = {
-        "uuid": uuid.uuid4().hex,
         "model": to_key(name),
         "fingerprint": fingerprint(model),
         "descriptor_size": model.descriptor_size,

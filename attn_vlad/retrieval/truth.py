@@ -17,12 +17,12 @@ Positives = list[np.ndarray]
 
 def by_distance(queries: Sequence[str], photos: Sequence[str], metres: float) -> Positives:
     """Photos within `metres`, by their `@east@north@` names."""
-    return _within(*(np.array([utm_position(name) for name in names]) for names in (queries, photos)), metres)
+    return _within(np.array([*map(utm_position, queries)]), np.array([*map(utm_position, photos)]), metres)
 
 
 def by_frame(queries: Sequence[str], photos: Sequence[str], frames: float) -> Positives:
     """Photos whose frame number, the last number in the file's name, differs by at most `frames`."""
-    return _within(*(np.array([[_frame_number(name)] for name in names]) for names in (queries, photos)), frames)
+    return _within(np.c_[[*map(_frame_number, queries)]], np.c_[[*map(_frame_number, photos)]], frames)
 
 
 def by_class(queries: Sequence[str], photos: Sequence[str]) -> Positives:

@@ -115,20 +115,20 @@ class Vectors:
             results.append(sorted(zip(rows, exact, strict=True), key=lambda pair: (-pair[1], pair[0]))[:k])
         return results
 
-    def save(self, path: Path, stamp: str) -> None:
+    def save(self, path: Path, token: str) -> None:
         assert self.projection is not None
         arrays = {
             "faiss": _faiss().serialize_index(self.index),
             "rows": self.rows,
             "projection": self.projection.numpy(),
         }
-        header = {"stamp": stamp, "trained_at": str(self.trained_at), "checksums": _checksums(arrays)}
+        header = {"token": token, "trained_at": str(self.trained_at), "checksums": _checksums(arrays)}
         with replacing(path) as partial:
             partial.write_bytes(save({name: torch.from_numpy(array) for name, array in arrays.items()}, header))
         self.unsaved = 0
 
     @classmethod
-    def load(cls, path: Path, stamp: str) -> "Vectors | None":
+    def load(cls, path: Path, tokens: list[str]) -> "Vectors | None":
         """None if the file is missing, damaged or stale: it holds nothing that cannot be made again."""
         try:
             with safe_open(path, "numpy") as file:
@@ -136,7 +136,7 @@ class Vectors:
                     file.metadata(),
                     {name: file.get_tensor(name) for name in ("faiss", "rows", "projection")},
                 )
-            if header["stamp"] != stamp or header["checksums"] != _checksums(arrays):
+            if header["token"] not in tokens or header["checksums"] != _checksums(arrays):
                 return None
             vectors = cls(
                 _faiss().deserialize_index(arrays["faiss"]),
@@ -155,7 +155,7 @@ class Vectors:
 
 
 def _checksums(arrays: dict[str, np.ndarray]) -> str:
-    return json.dumps({name: zlib.crc32(array) for name, array in arrays.items()})
+    return json.dumps({name: zlib.crc32(array.data) for name, array in arrays.items()})
 
 
 def _faiss() -> Any:

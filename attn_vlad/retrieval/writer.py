@@ -48,8 +48,8 @@ class Encodes(Protocol):
 class Writer:
     """Every commit leaves an index that can be searched. The caller holds the write lock."""
 
-    def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder]) -> None:
-        self._catalogue, self._encoder = catalogue, encoder
+    def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder], after_commit: Callable[[], None]) -> None:
+        self._catalogue, self._encoder, self._after_commit = catalogue, encoder, after_commit
         # Exact features by row, so that a refit describes this process's photos without the stored patches' noise.
         self._features: dict[int, Tensor] = {}
 
@@ -72,6 +72,8 @@ class Writer:
             encoder = self._encoder()
             for results in (team or encoder).encode((photo for _, photo in for_photos), young):
                 self._commit([next(for_entries)[0] for _ in results], results, summary)
+                if not young:
+                    self._after_commit()
                 done += len(results)
                 if progress is not None:
                     progress(done, total)
@@ -111,7 +113,7 @@ class Writer:
                     chunk, encoder.describe([self._best_features(row) for row in chunk]), strict=True
                 ):
                     catalogue.put_descriptor(row, descriptor if row in self._features else gain * descriptor)
-            catalogue.set(vocabulary=vocabulary, fitted_on=count, generation=catalogue.setting("generation") + 1)
+            catalogue.put_vocabulary(vocabulary)
         if count >= SETTLED:
             self._features.clear()
 

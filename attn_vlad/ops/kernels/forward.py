@@ -97,6 +97,8 @@ def assign_kernel(
         )
         assignments, scale = probabilities * (given * share)[None, :], inverse * stretch
         rounded = operand(assignments * scale[None, :], PRECISION)
+        if PRECISION == "tf32":
+            rounded = (rounded.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
         # The mass of the rounded assignments, so that their error cancels in sums − mass·centroids.
         unscaled = rounded.to(tl.float32) * (1 / tl.maximum(scale, 1e-30))[None, :]
         span_mass += tl.sum(tl.where((scale > 1e-30)[None, :], unscaled, assignments), 1)

@@ -77,6 +77,8 @@ def aggregate_backward(
     tiles = plans.backward_tiles(choices, kind, samples * cdiv(positions, 64) < plans.chip(x.device).processors)
     count = cdiv(positions, tiles.BLOCK_N)
 
+    # Hooks on saved tensors, such as `save_on_cpu`, may hand them back in another memory order.
+    scores, norms = scores.contiguous() if layout["FIRST"] else scores.mT.contiguous().mT, norms.contiguous()
     d_sums, d_mass, d_scores, d_norms = upstream
     given = (None, None) if d_scores is None else (torch.empty_like(scores).copy_(d_scores), d_norms.contiguous())
     coefficients = _empty_coefficients(x, len(operands.weight), count * tiles.BLOCK_N, kind)

@@ -1,7 +1,7 @@
 """Tile sizes and work division. They are fixed rules, so nothing is tuned at run time."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
 def chip(device: torch.device) -> Chip:
     if device.type != "cuda":
         return Chip(4, 232_448)  # For the interpreter.
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
