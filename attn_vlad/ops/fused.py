@@ -72,14 +72,9 @@ def aggregate_backward(
     needs: list[bool],
 ) -> list[Tensor | None]:
     """Gradients of the operands that `needs` marks, from those of the `Aggregate`, whose last two may be None."""
-    grads = [
-        None
-        if operand is None or not needed
-        else operand.new_zeros(operand.shape)
-        if index
-        else empty_gradient(operand)
-        for index, (operand, needed) in enumerate(zip(operands, needs, strict=True))
-    ]
+    grads = [empty_gradient(operands.x) if needs[0] else None]
+    for operand, needed in zip(operands[1:], needs[1:], strict=True):
+        grads.append(operand.new_zeros(operand.shape) if needed and operand is not None else None)
     for samples, positions in pieces.cut(operands):
         per_sample, per_position = (samples,), (samples, ..., positions)
         _backward_piece(

@@ -11,7 +11,7 @@ ONEDNN_IS_FASTER = (
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 )
 # Multiply-adds per thread below which oneDNN's cost per call outweighs its speed.
-ONEDNN_MIN_WORK = 1_500_000
+ONEDNN_MIN_WORK = 2_500_000
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -42,7 +42,7 @@ def prepare_left(left: Tensor, right: Tensor) -> Tensor:
 
 def project(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows` [B,M,K] times `weight` [N,K] transposed, with gradients. A 1×1 convolution is autograd's way to oneDNN."""
-    if not torch.compiler.is_compiling() and _suits_onednn(rows) and rows.numel() * len(weight) >= 16 * ONEDNN_MIN_WORK:
+    if not torch.compiler.is_compiling() and _suits_onednn(rows) and rows.numel() * len(weight) >= 10 * ONEDNN_MIN_WORK:
         return conv2d(rows[:, :, None].permute(0, 3, 1, 2), weight[..., None, None])[..., 0].mT
     return rows @ weight.transpose(0, 1)
 
