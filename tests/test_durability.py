@@ -1,7 +1,6 @@
 """Crashes, full disks, rival processes and damage."""
 
 import os
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import attn_vlad as av
 from attn_vlad.retrieval import UnusableIndexError, storage
 
 from .photos import frame, tiny_model, write_photos
+from .processes import torchrun
 
 # Runs the command line, and dies or hangs just before its n-th call of a function.
 INTERRUPTED = """
@@ -97,9 +97,6 @@ def test_a_reader_searches_and_a_second_writer_is_refused_while_indexing(job):
 
 
 def test_two_processes_share_the_photos_and_give_one_index(job, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     (tmp_path / "photos/broken.jpg").touch()
     (script := tmp_path / "counted.py").write_text(
         "import os\n"
@@ -109,14 +106,7 @@ def test_two_processes_share_the_photos_and_give_one_index(job, tmp_path):
         "encoder.file_digest = lambda path: os.write(1, os.environ['RANK'].encode()) and digest(path)\n"
         "main()\n"
     )
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    result = subprocess.run(
-        [sys.executable, *launcher, script, *job],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+    result = torchrun(script, *job)
     assert result.stdout.count("0") + result.stdout.count("1") == 80
     assert 38 <= result.stdout.count("1") <= 42
     assert "80 new or changed, 1 skipped" in result.stderr

@@ -3,6 +3,7 @@
 import os
 import struct
 
+import cv2
 import numpy as np
 import pillow_heif
 import pytest
@@ -129,7 +130,6 @@ def test_all_eight_exif_orientations_show_one_view(data_folder):
 
 
 def test_pngsuite_agrees_with_opencv(data_folder):
-    cv2 = pytest.importorskip("cv2")
     files = sorted((data_folder / "image_formats/pngsuite").glob("*.png"))
     assert len(files) > 100
     for file in files:

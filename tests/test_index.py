@@ -251,7 +251,7 @@ def test_re_ranking_prefers_patches_in_the_same_arrangement():
 
 def test_shares_add_up_and_point_at_the_patches_in_common():
     model, features = tiny_model(), torch.randn(6, 6, 64)
-    model.init_from_features(torch.randn(999, 64))
+    model.init_from_sample(torch.randn(999, 64))
     other = torch.cat([features[:3], torch.randn(3, 6, 64)])
     own, theirs = model.describe_features(torch.stack([features, other])).detach()
     shares = descriptor_shares(model, features, theirs)

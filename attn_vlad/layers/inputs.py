@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops import wide
 
 Layout = Literal["auto", "channels_first", "channels_last"]
-Batches = Tensor | Iterable[Tensor | Sequence[Tensor]]
+Batches = Tensor | Iterable[Tensor | Sequence[Tensor | None]]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -26,6 +26,10 @@ class Descriptors(NamedTuple):
     def zeroed(self) -> Tensor:
         """x with zeros at masked positions, whose NaN would otherwise reach the gradients."""
         return self.x if self.mask is None else torch.where(self.mask[..., None], self.x, 0)
+
+    def rows(self) -> Tensor:
+        """The unmasked descriptors [n,D] of all samples."""
+        return self.x.flatten(0, 1) if self.mask is None else self.x[self.mask]
 
     def unflatten(self, values: Tensor) -> Tensor:
         """Values [B,N] in the shape of the input's positions, or [B,N,C] in its layout with C in the place of D."""

@@ -201,8 +201,7 @@ class VLAD(nn.Module):
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""
         device = self.centroids.device
         given = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
-        x = self._gated(given)
-        return x.flatten(0, 1) if given.mask is None else x[given.mask]
+        return given._replace(x=self._gated(given)).rows()
 
     def _operands(self, given: Descriptors) -> ops.Operands:
         assign, dtype = self.assign, ops.wide(given.x.dtype)

@@ -1,6 +1,6 @@
 """Backbone, pooling and head as one module."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -24,6 +24,19 @@ POOLS: dict[str, Any] = {
 }
 
 
+class Head(nn.Linear):
+    """A linear classifier on vectors less their `centre`. Pooled vectors share a large mean, which slows learning."""
+
+    centre: Tensor
+
+    def __init__(self, in_features: int, num_classes: int) -> None:
+        super().__init__(in_features, num_classes)
+        self.register_buffer("centre", torch.zeros(in_features))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input - self.centre)
+
+
 class Model(nn.Module):
     """Images [B,C,H,W] or clips [B,C,T,H,W], normalised as `preprocessing` says, to logits or unit descriptors.
 
@@ -40,7 +53,7 @@ class Model(nn.Module):
         self.reduce = nn.Linear(backbone.dim, pool.dim) if pool.dim != backbone.dim else None
         self.pool = pool
         self.whitening = whitening
-        self.head = nn.Linear(self.descriptor_size, num_classes) if num_classes else None
+        self.head = Head(self.descriptor_size, num_classes) if num_classes else None
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -101,7 +114,7 @@ class Model(nn.Module):
     def init_from_data(
         self, batches: Batches, *, seed: int = 0, sharpness: float = 1.0, max_descriptors: int = MAX_DESCRIPTORS
     ) -> Self:
-        """Set the reduction by PCA and the pooling by k-means, from batches of images or clips. Returns the model.
+        """Set the reduction by PCA, the pooling by k-means and the head's centre, from images or clips.
 
         Each batch is a tensor or a tuple such as (x, labels) or (x, mask). See `VLAD.init_from_data` for the rest.
         """
@@ -110,12 +123,40 @@ class Model(nn.Module):
                 # A batch norm that has seen no data has only the batch's statistics to go by, as in training.
                 if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
                     part.train(bool((part.running_var == 1).all()))
-            sample = sample_rows(self._rows(batches), max_descriptors, seed)
-        return self.init_from_features(sample, seed=seed, sharpness=sharpness)
+            features = self._each_local_features(batches)
+            return self.init_from_local_features(
+                features, seed=seed, sharpness=sharpness, max_descriptors=max_descriptors
+            )
 
     @torch.no_grad()
-    def init_from_features(self, sample: Tensor, *, seed: int = 0, sharpness: float = 1.0) -> Self:
-        """`init_from_data` from a sample [n,D] of the backbone's local descriptors."""
+    def init_from_local_features(
+        self,
+        batches: Iterable[tuple[Tensor, Tensor | None]],
+        *,
+        seed: int = 0,
+        sharpness: float = 1.0,
+        max_descriptors: int = MAX_DESCRIPTORS,
+    ) -> Self:
+        """`init_from_data` from results of `local_features`."""
+        for_centre: list[tuple[Tensor, Tensor | None]] = []
+
+        def rows() -> Iterator[Tensor]:
+            for features, mask in batches:
+                if (
+                    self.head is not None
+                    and sum(kept.numel() for kept, _ in for_centre) < max_descriptors * self.backbone.dim
+                ):
+                    for_centre.append((features, mask))
+                yield flatten(features, self.backbone.dim, "channels_last", mask).rows()
+
+        self.init_from_sample(sample_rows(rows(), max_descriptors, seed), seed=seed, sharpness=sharpness)
+        if self.head is not None:
+            self.head.centre.copy_(torch.cat([self._pool(*batch) for batch in for_centre]).mean(0))
+        return self
+
+    @torch.no_grad()
+    def init_from_sample(self, sample: Tensor, *, seed: int = 0, sharpness: float = 1.0) -> Self:
+        """Set the reduction and the pooling from a sample [n,D] of the backbone's local descriptors."""
         with full_precision(sample):
             sample = sample.to(wide(sample.dtype))
             if self.reduce is not None:
@@ -136,7 +177,7 @@ class Model(nn.Module):
 
         save_model(self, folder)
 
-    def _rows(self, batches: Batches) -> Iterator[Tensor]:
+    def _each_local_features(self, batches: Batches) -> Iterator[tuple[Tensor, Tensor | None]]:
         like = next(self.backbone.parameters())
         for batch, batch_mask in each_batch(batches):
             # In small steps, since a caller may hand over all images as one tensor.
@@ -144,9 +185,7 @@ class Model(nn.Module):
             for step, x in enumerate(batch.tensor_split(steps)):
                 x = x.to(like) if x.is_floating_point() else x
                 mask = None if batch_mask is None else batch_mask.tensor_split(steps)[step].to(like.device)
-                features, mask = self.local_features(x, mask)
-                given = flatten(features, self.backbone.dim, "channels_last", mask)
-                yield given.x.flatten(0, 1) if given.mask is None else given.x[given.mask]
+                yield self.local_features(x, mask)
 
     def _pool(self, features: Tensor, mask: Tensor | None) -> Tensor:
         if self.reduce is not None:

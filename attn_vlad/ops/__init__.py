@@ -3,6 +3,7 @@
 from .autograd import full_precision
 from .dispatch import aggregate, attend, check_backend, choose_backend, normalize
 from .operands import Aggregate, Backend, Operands, Options, Residuals, wide
+from .products import has_bfloat16
 
 __all__ = [
     "Aggregate",
@@ -15,6 +16,7 @@ __all__ = [
     "check_backend",
     "choose_backend",
     "full_precision",
+    "has_bfloat16",
     "normalize",
     "wide",
 ]

@@ -45,11 +45,11 @@ def aggregate(operands: Operands, options: Options) -> Aggregate:
         inverse = reciprocal(norms).unsqueeze(1)
         if options.keep_positions:
             result.norms[samples, positions] = norms
-        scores = torch.mul(
-            scores, inverse, out=result.scores[samples, :, positions] if options.keep_positions else scores
-        )
+            scores = torch.mul(scores, inverse, out=result.scores[samples, :, positions])
+        else:
+            scores.mul_(inverse)
 
-        probabilities, factor, stretch, _ = _assign(scores, piece, options)
+        probabilities, factor, stretch, _ = _assign(scores, piece, options, scratch=not options.keep_positions)
         assignments = probabilities[:, : options.clusters] if options.ghosts else probabilities
         if factor is not None:
             assignments = assignments.mul_(factor)
@@ -75,7 +75,7 @@ def aggregate_backward(
     grads = [empty_gradient(operands.x) if needs[0] else None]
     for operand, needed in zip(operands[1:], needs[1:], strict=True):
         grads.append(operand.new_zeros(operand.shape) if needed and operand is not None else None)
-    for samples, positions in pieces.cut(operands):
+    for samples, positions in pieces.cut(operands, len(operands.weight) + options.clusters):
         per_sample, per_position = (samples,), (samples, ..., positions)
         _backward_piece(
             pieces.select(operands, samples, positions),
@@ -169,15 +169,15 @@ def _backward_piece(
         d_weight.add_(product(d_scores, x).sum(0))
 
 
-def _assign(scores: Tensor, piece: Operands, options: Options) -> _Assignment:
-    """The parts of `reference.assign`, before they are multiplied."""
+def _assign(scores: Tensor, piece: Operands, options: Options, scratch: bool = False) -> _Assignment:
+    """The parts of `reference.assign`, before they are multiplied. With `scratch`, it may overwrite `scores`."""
     gate = spatial_gate(scores, piece, options)
     stretch = gate[:, None] if gate is not None and options.gate_descriptors else None
     logits = scores if scores.shape[1] == options.choices else scores[:, : options.choices]
     if stretch is not None:
         logits = logits * stretch
     if piece.bias is not None:
-        logits = logits + piece.bias[:, None]
+        logits = torch.add(logits, piece.bias.unsqueeze(1), out=scores if scratch and logits is scores else None)
     # `softmax` would copy its input into row-major order.
     probabilities = logits.mT.softmax(2).mT if logits.stride(1) == 1 else logits.softmax(1)
     torch.threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)

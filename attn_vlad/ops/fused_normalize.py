@@ -23,7 +23,7 @@ def normalize(residuals: Residuals, eps: float, dtype: torch.dtype) -> Tensor:
     descriptor = empty_descriptor(residuals, dtype)
     size = centroids.numel()
     head = (descriptor if tail is None else descriptor[:, :size]).view(sums.shape)
-    rows = torch.addcmul(sums, mass[..., None], centroids, value=-1, out=head if dtype == sums.dtype else None)
+    rows = torch.addcmul(sums, mass.unsqueeze(2), centroids, value=-1, out=head if dtype == sums.dtype else None)
     _, intra, outer, joint = _scales(rows, tail, eps)
     if tail is not None and joint is not None:
         outer = outer * joint
@@ -38,7 +38,7 @@ def normalize_backward(residuals: Residuals, eps: float, upstream: Tensor) -> li
     upstream = upstream.to(sums.dtype)
     size = centroids.numel()
     d_head = upstream[:, :size].reshape(sums.shape)
-    rows = torch.addcmul(sums, mass[..., None], centroids, value=-1)
+    rows = torch.addcmul(sums, mass.unsqueeze(2), centroids, value=-1)
     row_norms, intra, outer, joint = _scales(rows, tail, eps)
 
     # A full row loses the gradient along itself; a fading row only its share of that along the whole vector.

@@ -8,23 +8,25 @@ from torch import Tensor
 from .operands import Operands, Options, is_channels_first
 
 # Elements of x in one piece, per CPU thread. A GPU has no cache to fit, so there the limit only bounds temporaries.
-CPU_PIECE = 800_000
+CPU_PIECE = 1_200_000
 ACCELERATOR_PIECE = 32_000_000
 # One sample is cut along its positions only when it exceeds this many pieces, since that copies a feature map.
 _LONG_SAMPLE = 8
 
 
-def cut(operands: Operands) -> Iterator[tuple[slice, slice]]:
-    """Slices of samples and positions that cover x [B,N,D]. A sample's first piece starts at position 0."""
+def cut(operands: Operands, rows_per_sample: int = 0) -> Iterator[tuple[slice, slice]]:
+    """Slices of samples and positions that cover x [B,N,D]. A sample's first piece starts at position 0.
+
+    `rows_per_sample` counts the [D] rows that each sample needs beside its positions.
+    """
     samples, positions, dim = operands.x.shape
     budget = ACCELERATOR_PIECE
     if operands.x.is_cpu:
         # Squares or gated values share the cache with x.
         copied = operands.channel_gate is not None or is_channels_first(operands.x)
-        budget = CPU_PIECE * torch.get_num_threads() // (2 if copied else 1)
+        budget = CPU_PIECE * torch.get_num_threads() // (3 if copied else 1)
     width = max(dim, operands.weight.shape[0])
-    size = max(positions, operands.weight.shape[0] * 2) * width  # With few positions, the sums outweigh x.
-    step = max(1, budget // size)
+    step = max(1, budget // (width * max(1, positions, rows_per_sample)))
     length = max(1, positions if positions * width <= _LONG_SAMPLE * budget else budget // width)
     for first in range(0, samples, step):
         for start in range(0, max(1, positions), length):

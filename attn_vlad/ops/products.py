@@ -22,12 +22,13 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     flip = right.stride(2) != 1 and right.stride(1) == 1
     samples, inner, columns = right.shape
     if _suits_onednn(right):
-        work = left.shape[-2] * inner * columns / torch.get_num_threads()
-        shared = flip and left.ndim == 2 and right.stride(0) == inner * columns
-        if work * (samples if shared else 1) >= ONEDNN_MIN_WORK and samples:
-            result = _linear(right.mT, left) if shared else _each_sample(left, right, flip)
-            result = result.mT if flip else result
+        enough, work = ONEDNN_MIN_WORK * torch.get_num_threads(), left.shape[-2] * inner * columns
+        dense = left.ndim == 2 and right.stride(0) == inner * columns and work * samples >= enough
+        if dense and (flip or samples >= 4):
+            result = _linear(right.mT, left).mT if flip else conv2d(right[..., None], left[..., None, None])[..., 0]
             return result if out is None else out.copy_(result)
+        if work >= enough and samples:
+            return _each_sample(left, right, flip, out)
     left = left.expand(samples, -1, -1)
     if out is not None:
         return torch.bmm(left, right, out=out)
@@ -47,17 +48,28 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
     return rows @ weight.transpose(0, 1)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16, instead of emulating it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
 def _suits_onednn(operand: Tensor) -> bool:
     return (
         ONEDNN_IS_FASTER and operand.is_cpu and operand.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
     )
 
 
-def _each_sample(left: Tensor, right: Tensor, flip: bool) -> Tensor:
-    """The products, transposed if `flip`. oneDNN has no batched one."""
+def _each_sample(left: Tensor, right: Tensor, flip: bool, out: Tensor | None) -> Tensor:
+    """oneDNN has no batched product."""
     lefts = [left] * len(right) if left.ndim == 2 else (left if flip else left.contiguous()).unbind()
     results = [_linear(b, a) if flip else _linear(a, b) for a, b in zip(lefts, right.mT.unbind(), strict=True)]
-    return results[0][None] if len(results) == 1 else torch.stack(results)
+    if out is not None and not flip:
+        return torch.stack(results, out=out)
+    stacked = results[0][None] if len(results) == 1 else torch.stack(results)
+    return stacked if not flip else stacked.mT if out is None else out.copy_(stacked.mT)
 
 
 def _linear(rows: Tensor, weight: Tensor) -> Tensor:

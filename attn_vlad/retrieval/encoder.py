@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..data.images import Photo, PhotoError, Pixels, is_file, load_pixels
 from ..layers import VLAD
 from ..models import Model, create_model
+from ..ops import has_bfloat16
 from ..ops.products import ONEDNN_IS_FASTER
 from . import patches
 
@@ -83,7 +84,7 @@ class Encoder:
     def __init__(self, model: Model, device: torch.device, full_precision: bool = False) -> None:
         self.fits_vocabulary = needs_vocabulary(model)
         self.device = device
-        self.dtype = torch.bfloat16 if not full_precision and _has_bfloat16(device) else torch.float32
+        self.dtype = torch.bfloat16 if not full_precision and has_bfloat16(device) else torch.float32
         self.model = model.eval().to(device, torch.float32)
         model.backbone.to(self.dtype)
         self.vocabulary: bytes | None = None
@@ -104,7 +105,7 @@ class Encoder:
         assert isinstance(self.model.pool, VLAD)
         # One small photo may have fewer positions than there are clusters.
         sample = sample.repeat(math.ceil(self.model.pool.assign.out_features / len(sample)), 1)
-        self.model.init_from_features(sample.to(self.device), seed=seed, sharpness=SHARPNESS)
+        self.model.init_from_sample(sample.to(self.device), seed=seed, sharpness=SHARPNESS)
         self.vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
         return self.vocabulary
 
@@ -167,10 +168,3 @@ class Encoder:
                 stacked = torch.stack([items[index] for index in batch]).to(self.device)
                 results.update(zip(batch, function(stacked), strict=True))
         return [results[index] for index in range(len(items))]
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -1,0 +1,11 @@
+"""One training loop, and its objectives."""
+
+from ..extras import require
+
+require("accelerate", "train")
+
+from .loop import train  # noqa: E402
+from .objectives import Classification, MetricLearning, Objective  # noqa: E402
+from .recipe import Recipe  # noqa: E402
+
+__all__ = ["Classification", "MetricLearning", "Objective", "Recipe", "train"]

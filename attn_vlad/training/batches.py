@@ -1,0 +1,95 @@
+"""Loading batches so that their content depends on neither the number of processes nor where a run was resumed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..data.folders import report_skipped
+from ..data.images import PhotoError
+from ..data.samples import Features, Item, Samples
+
+
+class Batch(NamedTuple):
+    """One process's share of a batch. All shares have one size."""
+
+    x: Tensor
+    mask: Tensor | None
+    numbers: Tensor
+    """Each sample's place in its data set, or -1 for filler, which stands in for padding and for broken files."""
+
+
+def mix(*numbers: int) -> int:
+    """A seed that depends on all `numbers`. Python's hash of integers is the same in every process."""
+    return hash(numbers) % 2**32
+
+
+class Loader:
+    def __init__(self, samples: Samples, accelerator: Accelerator, workers: int) -> None:
+        self.samples, self._accelerator = samples, accelerator
+        self.broken: set[str] = set()
+        # A model on the CPU uses every core itself.
+        busy = torch.get_num_threads() if accelerator.device.type == "cpu" else 1
+        spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - busy
+        self._workers = 0 if isinstance(samples, Features) else max(0, min(workers, spare))
+        self._filler = _first_readable(samples)
+
+    def in_order(self, size: int) -> Iterator[Batch]:
+        """Every sample once, unaugmented."""
+        return self.load(torch.arange(len(self.samples)).split(size))
+
+    def load(self, batches: Sequence[Tensor], seed: int | None = None, shared: bool = True) -> Iterator[Batch]:
+        """This process's share of each batch, or all of it unless `shared`; augmented if there is a `seed`."""
+        rank, count = (self._accelerator.process_index, self._accelerator.num_processes) if shared else (0, 1)
+        shares = [
+            torch.cat([batch, batch.new_full((-len(batch) % count,), -1)]).chunk(count)[rank] for batch in batches
+        ]
+        device = self._accelerator.device
+        loader = DataLoader(
+            _Shares(self.samples, shares, seed, self._filler),
+            batch_size=None,
+            num_workers=self._workers,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),
+        )
+        for (x, mask, numbers), faults in loader:
+            for fault in set(faults) - self.broken:
+                report_skipped(fault)
+                self.broken.add(fault)
+            yield Batch(x.to(device, non_blocking=True), None if mask is None else mask.to(device), numbers.to(device))
+
+
+class _Shares(Dataset):
+    def __init__(self, samples: Samples, shares: list[Tensor], seed: int | None, filler: Item) -> None:
+        self._samples, self._shares, self._seed, self._filler = samples, shares, seed, filler
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def __getitem__(self, place: int) -> tuple[Batch, list[str]]:
+        numbers, items, faults = self._shares[place].clone(), [], list[str]()
+        for slot, number in enumerate(numbers.tolist()):
+            if self._seed is not None:
+                torch.default_generator.manual_seed(mix(self._seed, number))
+            try:
+                items.append(self._filler if number < 0 else self._samples.load(number, self._seed is not None))
+            except PhotoError as error:
+                items.append(self._filler)
+                faults += error.args
+                numbers[slot] = -1
+        inputs, masks = zip(*items, strict=True)
+        return Batch(torch.stack(inputs), None if masks[0] is None else torch.stack(masks), numbers), faults
+
+
+def _first_readable(samples: Samples) -> Item:
+    fault: object = "there are none"
+    for number in range(len(samples)):
+        try:
+            return samples.load(number, False)
+        except PhotoError as error:
+            fault = error
+    raise ValueError(f"expected at least one readable sample for training and for validation: {fault}")

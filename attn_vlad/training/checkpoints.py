@@ -1,0 +1,63 @@
+"""A run's state in one safetensors file. docs/formats.md describes it."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..files import replacing
+
+FORMAT, VERSION = "attn_vlad.checkpoint", 1
+
+
+class Checkpoint(NamedTuple):
+    epoch: int
+    """Epochs finished, counted through both stages."""
+    step: int
+    """Steps finished in the next epoch."""
+    model: dict[str, Tensor]
+    optimizer: dict[int, dict[str, Tensor]]
+    scaler: dict[str, Any] | None
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint, run: dict[str, Any]) -> None:
+    """`run` holds the settings that a resumed run must share."""
+    tensors = {f"model/{name}": tensor for name, tensor in checkpoint.model.items()}
+    for number, moments in checkpoint.optimizer.items():
+        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in moments.items()}
+    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    state = {"epoch": checkpoint.epoch, "step": checkpoint.step, "scaler": checkpoint.scaler, "run": run}
+    with replacing(path) as partial:
+        partial.write_bytes(save(tensors, {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)}))
+
+
+def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            header, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if header.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by attn_vlad; choose another output folder")
+    if header["version"] != str(VERSION):
+        raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade attn_vlad")
+    state, expected = json.loads(header["state"]), json.loads(json.dumps(run))
+    for name, value in state["run"].items():
+        if expected.get(name, value) != value:
+            raise ValueError(
+                f"{path} is of a run with {name}={value}, not {expected[name]}; repeat its settings to resume it, "
+                "or choose another output folder"
+            )
+    checkpoint = Checkpoint(state["epoch"], state["step"], {}, {}, state["scaler"])
+    for key, tensor in tensors.items():
+        kind, _, name = key.partition("/")
+        if kind == "model":
+            checkpoint.model[name] = tensor
+        else:
+            number, _, name = name.partition("/")
+            checkpoint.optimizer.setdefault(int(number), {})[name] = tensor
+    return checkpoint

@@ -1,0 +1,137 @@
+"""The matched comparison of pooling heads on frozen features, as a table and a plot.
+
+    python -m benchmarks.accuracy [--uc-merced DIR] [--cifar-100 DIR] [--ucf101 DIR] [--plot accuracy.png]
+
+Each head gets the same features, schedule and four tuning runs on validation data, then five seeds on the test data.
+"""
+
+import argparse
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+import attn_vlad as av
+from attn_vlad.data.samples import Features
+from attn_vlad.training import Classification, Recipe, train
+
+from . import accuracy_data
+from .accuracy_data import Task
+from .timing import print_table
+
+CLUSTERS, SEEDS = 32, range(5)
+BASELINE = "NetVLAD"
+
+
+def attn(attention: str | None, non_local: str | None) -> dict:
+    return {"pool": "attn_vlad", "attention": attention, "non_local": non_local}
+
+
+HEADS: dict[str, dict] = {
+    "average": {"pool": "avg"},
+    "GeM": {"pool": "gem"},
+    "NetVLAD": {"pool": "netvlad"},
+    # 41 clusters give at least as many parameters as AttnVLAD's defaults have with 32.
+    "NetVLAD, as many parameters": {"pool": "netvlad", "num_clusters": 41},
+    "GhostVLAD": {"pool": "ghost_vlad"},
+    "ActionVLAD": {"pool": "action_vlad"},
+    "AttnVLAD, defaults": {"pool": "attn_vlad"},
+    "spatial gate only": attn("spatial", None),
+    "channel gate only": attn("channel", None),
+    "dot only": attn(None, "dot"),
+    "softmax only": attn(None, "softmax"),
+    "covariance only": attn(None, "covariance"),
+}
+# The heads without a vocabulary have one rate to tune, and get four values of it.
+VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((1e-3, 5e-3), (5e-3, 3e-2))]
+PLAIN_GRID = [{"head_lr": head} for head in (3e-3, 1e-2, 3e-2, 1e-1)]
+
+
+class Recording(Classification):
+    def metrics(self, outputs: Tensor, labels: Tensor, numbers: Tensor) -> dict[str, float]:
+        self.correct = (outputs.argmax(1) == labels).double()
+        return super().metrics(outputs, labels, numbers)
+
+
+def correct(task: Task, head: dict, rates: dict, seed: int, samples: Features) -> Tensor:
+    """Train one head, and return 1 or 0 for each of `samples`."""
+    torch.manual_seed(seed)
+    options = {"num_clusters": CLUSTERS, "num_classes": int(task.training.labels.max()) + 1} | head
+    # The backbone gives only the width here, since the features are cached.
+    model = av.create_model(**accuracy_data.BACKBONE, pretrained=False, image_size=32, **options)
+    recipe = Recipe(frozen_epochs=task.epochs, epochs=0, batch_size=32, mixed_precision=False, seed=seed)
+    train(model, objective := Recording(), task.training, samples, None, replace(recipe, **rates))
+    return objective.correct
+
+
+def tune_and_test(task: Task, head: dict) -> tuple[dict, Tensor]:
+    """The rates that are best on validation data, and the test results [seeds, samples] with them."""
+    grid = PLAIN_GRID if head["pool"] in ("avg", "gem") else VLAD_GRID
+    best = max(grid, key=lambda rates: correct(task, head, rates, len(SEEDS), task.validation).mean())
+    return best, torch.stack([correct(task, head, best, seed, task.test) for seed in SEEDS])
+
+
+def resample(differences: Tensor, groups: Tensor, draws: int = 2000) -> Tensor:
+    """Bootstrap means [draws] of `differences` [seeds, samples], drawing both seeds and groups of samples anew."""
+    generator, places = torch.Generator().manual_seed(len(groups)), groups.unique(return_inverse=True)[1]
+
+    def counts(size: int) -> Tensor:
+        drawn = torch.randint(size, (draws, size), generator=generator)
+        return torch.zeros(draws, size, dtype=torch.float64).scatter_add_(1, drawn, torch.ones(draws, size).double())
+
+    seeds, samples = counts(len(differences)), counts(int(places.max()) + 1)[:, places]
+    return 100 * (seeds @ differences * samples).sum(1) / (len(differences) * samples.sum(1))
+
+
+def plot(leads: dict[str, Tensor], path: Path) -> None:
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel=f"accuracy less {BASELINE}'s, mean over the data sets, with 95% intervals")
+    axes.axvline(0, color="grey", linewidth=1)
+    for name, (low, middle, high) in reversed(leads.items()):
+        axes.errorbar(middle, name, xerr=[[middle - low], [high - middle]], fmt="o", color="C0")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    sources = {
+        "UC Merced": accuracy_data.uc_merced,
+        "CIFAR-100": accuracy_data.cifar_100,
+        "UCF101": accuracy_data.ucf101,
+    }
+    for source in sources.values():
+        parser.add_argument(f"--{source.__name__.replace('_', '-')}", type=Path)
+    parser.add_argument("--plot", type=Path, default=Path("accuracy.png"))
+    arguments = parser.parse_args()
+    tasks = {name: source(root) for name, source in sources.items() if (root := getattr(arguments, source.__name__))}
+    if not tasks:
+        parser.error("name at least one data set")
+
+    results: dict[tuple[str, str], Tensor] = {}
+    for (data, task), (name, head) in itertools.product(tasks.items(), HEADS.items()):
+        if name == "ActionVLAD" and task.test.masks is None:
+            results[data, name] = results[data, "NetVLAD"]  # On still images they are one layer.
+            continue
+        rates, results[data, name] = tune_and_test(task, head)
+        print(f"{data}, {name}: {100 * results[data, name].mean():.1f} with {rates}", flush=True)
+
+    rows, leads = [], {}
+    for name in HEADS:
+        differences = {data: results[data, name] - results[data, BASELINE] for data in tasks}
+        means = torch.stack([resample(differences[data], task.test_groups) for data, task in tasks.items()]).mean(0)
+        low, high = means.quantile(torch.tensor([0.025, 0.975]).double())
+        lead = 100 * torch.stack([difference.mean() for difference in differences.values()]).mean()
+        leads[name] = torch.stack([low, lead, high])
+        accuracies = {data: 100 * float(results[data, name].mean()) for data in tasks}
+        rows.append(
+            {"head": name, **accuracies, f"mean lead over {BASELINE}": f"{lead:+.1f} ({low:+.1f} to {high:+.1f})"}
+        )
+    print_table("Test accuracy", rows)
+    plot(leads, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Frozen ResNet-18 features of three data sets, split into training, validation and test."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import attn_vlad as av
+from attn_vlad.data import splits
+from attn_vlad.data.samples import Clips, Features, Images
+
+BACKBONE = {"name": "resnet18", "features": "layer3"}
+
+
+class Task(NamedTuple):
+    training: Features
+    validation: Features
+    test: Features
+    test_groups: Tensor
+    """Test samples with one number are not independent, such as the clips cut from one video."""
+    epochs: int
+
+
+def uc_merced(root: Path) -> Task:
+    """10 images a class to train, 30 to validate and 60 to test, at 14×14 positions."""
+    data = splits.class_folders(root)
+    rank = _rank_in_class(data)
+    parts = [_features(data.where(keep), 224) for keep in (rank < 10, (rank >= 10) & (rank < 40), rank >= 40)]
+    return Task(*parts, torch.arange(len(parts[2])), epochs=30)
+
+
+def cifar_100(root: Path) -> Task:
+    """20 images a class to train and 20 to validate, and 50 of the test set, enlarged to 7×7 positions."""
+    training, test = splits.classification_splits(root)
+    rank = _rank_in_class(training)
+    sets = (
+        training.where(rank < 20),
+        training.where((rank >= 20) & (rank < 40)),
+        test.where(_rank_in_class(test) < 50),
+    )
+    parts = [_features(data, 112) for data in sets]
+    return Task(*parts, torch.arange(len(parts[2])), epochs=10)
+
+
+def ucf101(root: Path) -> Task:
+    """Split 1 with the groups from g21 on held out to validate; 4 frames of 7×7 positions."""
+    training, test = splits.ucf101_splits(root)
+    held_out = _groups(training) >= 21
+    parts = [_features(data, 112, frames=4) for data in (training.where(~held_out), training.where(held_out), test)]
+    return Task(*parts, 100 * test.labels + _groups(test), epochs=10)
+
+
+def _groups(data: splits.Labelled) -> Tensor:
+    return torch.tensor([int(re.findall(r"_g(\d+)_", file.name)[0]) for file in data.files])
+
+
+def _rank_in_class(data: splits.Labelled) -> Tensor:
+    """A fixed random order within each class."""
+    rank, generator = torch.empty_like(data.labels), torch.Generator().manual_seed(0)
+    for label in data.labels.unique():
+        members = data.labels == label
+        rank[members] = torch.randperm(int(members.sum()), generator=generator)
+    return rank
+
+
+@torch.no_grad()
+def _features(data: splits.Labelled, size: int, frames: int = 0) -> Features:
+    model = av.create_model(**BACKBONE, pool="avg", image_size=size).eval()
+    samples = Clips(data, model.preprocessing, frames) if frames else Images(data, model.preprocessing)
+    features, masks = [], []
+    for numbers in torch.arange(len(samples)).split(16):
+        pixels, mask = zip(*(samples.load(number, augment=False) for number in numbers.tolist()), strict=True)
+        features.append(model.local_features(model.preprocessing.normalize(torch.stack(pixels)))[0].half())
+        masks += mask
+    return Features(torch.cat(features), torch.stack(masks) if frames else None, data.labels)

@@ -1,0 +1,132 @@
+"""The training loop, through the example scripts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import attn_vlad as av
+from attn_vlad.training import MetricLearning
+
+from .photos import frame
+from .processes import torchrun
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# A ViT, since batch statistics would differ between one process and two on a CPU.
+SMALL = (
+    "--backbone test_vit --no-pretrained --image-size 32 --num-clusters 4 --batch-size 9 --frozen-epochs 2 --epochs 2"
+)
+# Runs a script, and dies just before the n-th step.
+KILLED = """
+import os, runpy, signal, sys
+from attn_vlad.training import loop
+original, steps, last = loop.set_rates, [], int(sys.argv[1])
+def set_rates(*args):
+    steps.append(None)
+    os.kill(os.getpid(), signal.SIGKILL) if len(steps) == last else original(*args)
+loop.set_rates, sys.argv = set_rates, sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def write_noisy(path, kind):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    colour = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200)][kind])
+    Image.fromarray((0.6 * colour + 0.4 * frame(len(list(path.parent.iterdir())))).astype(np.uint8)).save(path)
+
+
+@pytest.fixture(scope="module")
+def classes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("classes")
+    for split, count in (("train", 9), ("val", 5)):
+        for kind in range(3):
+            for number in range(count):
+                write_noisy(root / split / str(kind) / f"{number}.png", kind)
+    (root / "train/0/broken.png").touch()
+    write_noisy(root / "val/0/mislabelled.png", 1)
+    write_noisy(root / "val/0/odd.png", 0)
+    return root
+
+
+def command(script, data, output, options=""):
+    return [EXAMPLES / f"train_{script}.py", "--data", data, "-o", output, *f"{SMALL} {options}".split()]
+
+
+def python(*arguments, status=0):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def weights(output):
+    return av.load_model(output / "model").state_dict()
+
+
+def test_a_classifier_learns_logs_and_indexes_photos(classes, tmp_path):
+    result = python(*command("imagenet", classes, tmp_path, "--frozen-epochs 6 --head-lr 0.02"))
+    assert "top-1 94.12, top-5 100, skipped 1" in result.stdout  # 16 of 17.
+    assert result.stderr.count("broken.png") == 1
+    assert len(EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("top-1")) == 8
+    index = av.Index.build(classes / "val", tmp_path / "index", tmp_path / "model")
+    assert index.info()["vocabulary"] == "the model's own"
+    assert index.search(classes / "train/2/0.png")[0].id.startswith("2/")
+    assert (
+        "epochs=2, not 3"
+        in python(*command("imagenet", classes, tmp_path, "--frozen-epochs 6 --epochs 3"), status=1).stderr
+    )
+
+
+@pytest.mark.parametrize("script", ["imagenet", "retrieval"])
+def test_two_processes_match_one(script, classes, tmp_path):
+    options = "--no-mixed-precision --backbone-lr 1e-4 --pool-lr 1e-3 --reduce-dim 16"
+    alone = python(*command(script, classes, tmp_path / "one", options))
+    shared = torchrun(*command(script, classes, tmp_path / "two", options))
+    assert shared.stdout.partition("model in")[0] == alone.stdout.partition("model in")[0]
+    x = torch.randn(4, 3, 32, 32)
+    torch.testing.assert_close(
+        *(av.load_model(tmp_path / name / "model")(x) for name in ("one", "two")), atol=2e-4, rtol=0
+    )
+
+
+def test_a_killed_run_resumes_to_the_same_weights(classes, tmp_path):
+    options = "--backbone test_resnet --checkpoint-minutes 0"
+    python(*command("imagenet", classes, tmp_path / "whole", options))
+    broken = command("imagenet", classes, tmp_path / "broken", options)
+    # An epoch has four steps: within the frozen stage, between the stages, and within fine-tuning.
+    for steps in (3, 7, 6):
+        python("-c", KILLED, steps, *broken, status=-9)
+    assert "epoch 3/4" not in python(*broken).stderr
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_retrieval_on_places(tmp_path):
+    for split in ("train", "val/database", "val/queries"):
+        for kind in range(3):
+            for number in range(4):
+                write_noisy(tmp_path / split / f"@{584000 + 100 * kind + number}.00@4476000.00@@.png", kind)
+    assert "recall@1 100" in python(*command("retrieval", tmp_path, tmp_path / "run")).stdout
+
+
+def test_distance_decides_what_matches():
+    positions = torch.tensor([[0, 0], [5, 0], [20, 0], [100, 0], [104, 0]]).double() + 4.5e6
+    objective, descriptors = MetricLearning(), torch.nn.functional.normalize(torch.randn(5, 8))
+    objective._loss = lambda _, indices_tuple: [
+        sorted(zip(*(side.tolist() for side in indices_tuple[i : i + 2]), strict=True)) for i in (0, 2)
+    ]
+    matching, differing = objective.loss(descriptors, positions)
+    assert matching == [(0, 1), (1, 0), (3, 4), (4, 3)]
+    assert (0, 2) not in differing
+    assert (2, 3) in differing
+
+
+def test_ucf101_from_its_videos(data_folder, tmp_path):
+    result = python(*command("ucf101", data_folder / "ucf101", tmp_path, "--frames 3 --epochs 1"))
+    assert "skipped 0" in result.stdout
+    assert av.load_model(tmp_path / "model")(torch.randn(1, 3, 5, 32, 32)).shape == (1, 9)
