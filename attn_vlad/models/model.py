@@ -95,9 +95,9 @@ class Model(nn.Module):
         frames = x.transpose(1, 2)
         if mask is None or (torch.compiler.is_compiling() and not self.training):
             frames = frames if mask is None else torch.where(mask[..., None, None, None], frames, 0)
-            return _channels_last(self.backbone(frames.flatten(0, 1))).unflatten(0, frames.shape[:2]), mask
+            return _channels_last(self.backbone(_interleaved(frames.flatten(0, 1)))).unflatten(0, frames.shape[:2]), mask
         # Padding stays out of the backbone, and so out of its batch statistics.
-        used = _channels_last(self.backbone(frames[mask]))
+        used = _channels_last(self.backbone(_interleaved(frames[mask])))
         return used.new_zeros(*mask.shape, *used.shape[1:]).index_put((mask,), used), mask
 
     def describe_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -220,6 +220,11 @@ class Model(nn.Module):
 
 def _channels_last(features: Tensor) -> Tensor:
     return features if features.ndim == 3 else features.movedim(1, -1)
+
+
+def _interleaved(frames: Tensor) -> Tensor:
+    """Convolutions and pooling run faster with the channels adjacent in memory."""
+    return frames.contiguous(memory_format=torch.channels_last)
 
 
 def _unit(vectors: Tensor) -> Tensor:

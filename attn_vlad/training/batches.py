@@ -37,6 +37,7 @@ class Loader:
         spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - busy
         self._workers = 0 if isinstance(samples, Features) else max(0, min(workers, spare))
         self._filler = _first_readable(samples)
+        self.has_clips = self._filler[1] is not None
 
     def in_order(self, size: int) -> Iterator[Batch]:
         """Every sample once, unaugmented."""

@@ -25,7 +25,7 @@ from .reporting import Reporter
 from .stages import Stage, set_rates
 
 CHECKPOINT, MODEL = "checkpoint.safetensors", "model"
-_INITIALISATION_SAMPLES = 512
+_INITIAL_IMAGES, _INITIAL_CLIPS = 512, 128
 _MAX_GRADIENT_NORM = 5.0
 
 
@@ -120,16 +120,14 @@ class _Run:
         if self.accelerator.is_main_process and (not isinstance(model.pool, VLAD) or model.pool.has_random_centroids):
             self.reporter.say("initialising from the training data")
             order = torch.randperm(len(loader.samples), generator=torch.Generator().manual_seed(recipe.seed))
-            batches = loader.load(self._even_batches(order[:_INITIALISATION_SAMPLES]), shared=False)
+            order = order[: _INITIAL_CLIPS if loader.has_clips else _INITIAL_IMAGES]
+            batches = loader.load(order.tensor_split(-(-len(order) // recipe.batch_size)), shared=False)
             options: dict[str, Any] = {"seed": recipe.seed, "sharpness": recipe.sharpness}
             if isinstance(loader.samples, Features):
                 model.init_from_local_features(((batch.x.float(), batch.mask) for batch in batches), **options)
             else:
                 model.init_from_data(((model.preprocessing.normalize(b.x), b.mask) for b in batches), **options)
         broadcast(list(model.state_dict().values()))
-
-    def _even_batches(self, numbers: Tensor) -> tuple[Tensor, ...]:
-        return numbers.tensor_split(-(-len(numbers) // self.recipe.batch_size))
 
     def _stage(self, frozen: bool, epochs: range, first: int) -> dict[str, float]:
         accelerator, recipe = self.accelerator, self.recipe
