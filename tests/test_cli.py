@@ -135,6 +135,7 @@ QUERIES, PHOTOS = ["/q/é.jpg", "/q/b c.jpg"], ["/d/x/1.jpg", "/d/y/1.jpg", "/d/
     [
         "é.jpg,x/1.jpg\né.jpg,2.jpg\nb c.jpg,/d/y/1.jpg",
         "\ufeffMy matches\r\n\r\nQuery;Match\r\ne\u0301.jpg ; x\\1.jpg;2.jpg\r\n;\r\nb c.jpg;y/1.jpg;\r\n",
+        "match,query,note\nx/1.jpg,é.jpg,checked\n2.jpg,é.jpg,\ny/1.jpg,b c.jpg,at night\n",
         '"query"\t"match"\n"é.jpg"\t"x/1.jpg"\t"2.jpg"\n# checked\n"b c.jpg"\t"./y/1.jpg"\n',
     ],
 )
@@ -149,7 +150,7 @@ def test_a_table_of_matches_as_people_save_it(text, tmp_path):
         (b"b c.jpg,1.jpg", "line 1.*ambiguous"),
         (b"b c.jpg,2.jpg\nz.jpg,2.jpg", "line 2: the query 'z.jpg' does not exist"),
         (b"b c.jpg,2.jpg,0", "'0' does not exist"),
-        (b"match,query\n2.jpg,b c.jpg", "first column"),
+        (b"query,photo,label\nb c.jpg,2.jpg,0", "'0' does not exist"),
         ("é.jpg,2.jpg".encode("cp1252"), "UTF-8"),
     ],
 )

@@ -143,6 +143,25 @@ def test_a_missing_empty_or_other_folder_does_not_empty_the_index(index, tmp_pat
     assert index.update(prune=True) == Summary(removed=8)
 
 
+def test_a_subfolder_does_not_replace_the_indexed_folder(index):
+    write_photos(index.folder / "more", range(20, 30))
+    index.update()
+    with pytest.raises(ValueError, match=r"lacks \d of its photos"):
+        index.update(index.folder / "more")
+    assert index.update() == Summary()
+
+
+def test_paths_may_start_at_home_and_name_a_photo_everywhere(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write_photos(tmp_path / "home", [20])))
+    assert len(index.add(["~/020.png", "~/absent.png"]).skipped) == 1
+    match = index.search("~/020.png")[0]
+    assert all(photo in index for photo in (match, match.id, match.path, "~/020.png"))
+    index.model.save_pretrained("~/model")
+    assert (tmp_path / "home/model/config.json").exists()
+    index.remove(list(index))
+    assert (len(index), bool(index)) == (0, True)
+
+
 def test_an_empty_mount_point_keeps_its_photos(index):
     write_photos(index.folder, range(100, 125))
     write_photos(index.folder / "drive", range(20, 42))

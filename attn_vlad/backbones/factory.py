@@ -32,7 +32,7 @@ def create_backbone(
     elif bare in list_models():
         kind = "torchvision"
     else:
-        similar = difflib.get_close_matches(bare, timm.list_models() + list_models())
+        similar = difflib.get_close_matches(bare, {*timm.list_models(), *list_models()})
         raise ValueError(
             f"neither timm nor torchvision has a model {name!r}" + (f"; similar: {similar}" if similar else "")
         )

@@ -137,6 +137,8 @@ def search(
     answers = _answers(opened, files, k, rerank, show, MAX_QUERIES if report else 0)
     if len(answered) < len(files):
         say(f"{len(files) - len(answered)} of {len(files)} queries skipped")
+    if (folder := opened.folder) is not None and not folder.is_dir():
+        say(f"the photos are no longer in {folder}; run `attn-vlad index` on their new place to update the paths")
     if not answered:
         raise ValueError("none of the queries could be read")
     if report is not None:

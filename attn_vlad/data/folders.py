@@ -55,7 +55,7 @@ def walk_photos(root: Path, on_error: Callable[[str, OSError], None] = _report) 
 def list_photos(sources: Iterable[PathLike]) -> list[Path]:
     """The given files, and the photos in the given folders in sorted order."""
     paths = []
-    for source in map(Path, sources):
+    for source in (Path(source).expanduser() for source in sources):
         if not source.exists():
             raise FileNotFoundError(f"there is no file or folder {source}")
         found = (

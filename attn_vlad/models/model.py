@@ -95,7 +95,9 @@ class Model(nn.Module):
         frames = x.transpose(1, 2)
         if mask is None or (torch.compiler.is_compiling() and not self.training):
             frames = frames if mask is None else torch.where(mask[..., None, None, None], frames, 0)
-            return _channels_last(self.backbone(_interleaved(frames.flatten(0, 1)))).unflatten(0, frames.shape[:2]), mask
+            return _channels_last(self.backbone(_interleaved(frames.flatten(0, 1)))).unflatten(
+                0, frames.shape[:2]
+            ), mask
         # Padding stays out of the backbone, and so out of its batch statistics.
         used = _channels_last(self.backbone(_interleaved(frames[mask])))
         return used.new_zeros(*mask.shape, *used.shape[1:]).index_put((mask,), used), mask

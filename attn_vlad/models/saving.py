@@ -22,7 +22,7 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
 def save_model(model: Model, folder: PathLike) -> None:
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     if (folder / CONFIG).exists() and FORMAT.encode() not in (folder / CONFIG).read_bytes():
         raise FileExistsError(f"{folder / CONFIG} belongs to something else; save the model in another folder")
     config = model_config(model)

@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -125,12 +125,9 @@ class Index:
         A file's id defaults to its path, and a frame's to the next free integer. An id that is taken is an error
         unless `replace` is set, except that a file may be added again under its own path.
         """
-        items: list[Any]
-        if _is_one(photos):
-            items, names, extras = [photos], None if ids is None else [ids], None if metadata is None else [metadata]
-        else:
-            items, names, extras = _several(photos), None if ids is None else _listed("ids", ids), metadata
-            extras = None if extras is None else _listed("metadata", extras)
+        items, one = _listed_photos(photos)
+        names = None if ids is None else [ids] if one else _listed("ids", ids)
+        extras = None if metadata is None else [metadata] if one else _listed("metadata", metadata)
         for label, values in (("ids", names), ("metadata", extras)):
             if values is not None and len(values) != len(items):
                 raise ValueError(f"expected {label} for each of {len(items)} photos, got {len(values)}")
@@ -142,10 +139,14 @@ class Index:
             raise PhotoError(summary.skipped[0])
         return summary
 
-    def remove(self, ids: Id | Path | Iterable[Id | Path]) -> None:
-        """Remove photos by id or by path, all or none. `update` adds a file back if it is still in the folder."""
+    def remove(self, photos: Id | Path | Match | Iterable[Id | Path | Match]) -> None:
+        """Remove photos by id, path or match, all or none. `update` adds a file back if it is still in the folder."""
+        listed: list[Any] = list(photos) if isinstance(photos, Iterable) and not is_file(photos) else [photos]
         with self._writing(), self.catalogue.transaction(write=True):
-            for row in {self._row(id) for id in ([ids] if not isinstance(ids, Iterable) or is_file(ids) else ids)}:
+            rows = [self._row(photo) for photo in listed]
+            if None in rows:
+                raise KeyError(f"the index has no photo {listed[rows.index(None)]!r}")
+            for row in rows:
                 self.catalogue.delete("row = ?", row)
 
     def search(self, query: Photo | Iterable[Photo], k: int = 5, *, rerank: bool | int = True) -> Any:
@@ -153,10 +154,10 @@ class Index:
 
         `rerank` compares the best candidates patch by patch: True, False, or the number of candidates.
         """
-        one = _is_one(query)
+        items, one = _listed_photos(query)
         results = []
         with self._busy:
-            for answer in self.searcher.answer([query] if one else _several(query), k, rerank):  # type: ignore[list-item]
+            for answer in self.searcher.answer(items, k, rerank):
                 if isinstance(answer, PhotoError):
                     raise answer
                 results.append(answer.matches)
@@ -164,12 +165,12 @@ class Index:
 
     def describe(self, photos: Photo | Iterable[Photo]) -> Tensor:
         """The unit descriptor [size] of one photo, or [n, size] of several. A young index's vocabulary may change."""
-        one = _is_one(photos)
+        items, one = _listed_photos(photos)
         with self._busy:
             encoder, descriptors = self.encoder(), []
             if self.catalogue.setting("fitted_on") == 0:
                 raise ValueError("this index has no vocabulary yet; add a photo first")
-            for results in encoder.encode([photos] if one else _several(photos)):  # type: ignore[list-item]
+            for results in encoder.encode(items):
                 for result in results:
                     if isinstance(result, PhotoError):
                         raise result
@@ -227,8 +228,11 @@ class Index:
     def __len__(self) -> int:
         return self.catalogue.count()
 
-    def __contains__(self, id: Id) -> bool:
-        return self.catalogue.row_of(_checked_id(id)) is not None
+    def __bool__(self) -> bool:
+        return True  # Even when empty, like a file.
+
+    def __contains__(self, photo: Id | Path | Match) -> bool:
+        return self._row(photo) is not None
 
     def __iter__(self) -> Iterator[Match]:
         """Every photo's id, path and metadata, as its match with itself, oldest first."""
@@ -263,8 +267,9 @@ class Index:
         next_id = 1 + (self.catalogue.one("SELECT coalesce(max(id), -1) FROM photos WHERE id < ''"))
         for place, photo in enumerate(photos):
             if is_file(photo):
-                entry, status = self._file_entry(photo, folder), Path(photo).stat()
-                entry = entry._replace(bytes=status.st_size, modified=status.st_mtime_ns)
+                entry = self._file_entry(photo, folder)
+                with suppress(OSError):  # Describing the file will report the fault.
+                    entry = entry._replace(bytes=photo.stat().st_size, modified=photo.stat().st_mtime_ns)
                 if ids is not None:
                     entry = entry._replace(id=_checked_id(ids[place]), file=str(Path(photo).resolve()), in_folder=False)
             else:
@@ -272,32 +277,30 @@ class Index:
                 entry = Entry(next_id + place if ids is None else _checked_id(ids[place]))
             if entry.id in entries:
                 raise ValueError(f"the id {entry.id!r} is given twice")
-            if ids is not None and not replace and entry.id in self:
+            if ids is not None and not replace and self.catalogue.row_of(entry.id) is not None:
                 raise ValueError(f"the id {entry.id!r} is taken; pass replace=True to replace its photo")
             if metadata is not None:
                 entry = entry._replace(metadata=json.dumps(metadata[place], default=_plain))
             entries[entry.id] = entry
         return list(entries.values())
 
-    def _row(self, id: Any) -> int:
+    def _row(self, photo: Any) -> int | None:
+        id: Any = photo.id if isinstance(photo, Match) else photo
         row = None if isinstance(id, Path) else self.catalogue.row_of(_checked_id(id))
         if row is None and is_file(id):
-            row = self.catalogue.row_of(self._file_entry(id, self.folder).id)
-        if row is None:
-            raise KeyError(f"the index has no photo {id!r}")
+            return self.catalogue.row_of(self._file_entry(Path(id).expanduser(), self.folder).id)
         return row
 
 
-def _is_one(photos: Any) -> bool:
-    if is_file(photos):
-        return not Path(photos).is_dir()
-    return photos.ndim != 4 if isinstance(photos, np.ndarray | Tensor) else not isinstance(photos, Iterable)
-
-
-def _several(photos: Any) -> list[Any]:
+def _listed_photos(photos: Any) -> tuple[list[Any], bool]:
+    """The photos as a list, and whether the caller gave a single one."""
+    if is_file(photos) and Path(photos).expanduser().is_dir():
+        return list_photos([photos]), False
+    is_array = isinstance(photos, np.ndarray | Tensor)
+    one = photos.ndim != 4 if is_array else is_file(photos) or not isinstance(photos, Iterable)
     if isinstance(photos, Iterator):
-        return [copy.deepcopy(photo) for photo in photos]  # A camera may refill one buffer.
-    return list_photos([photos]) if is_file(photos) else list(photos)
+        photos = map(copy.deepcopy, photos)  # A camera may refill one buffer.
+    return [Path(photo).expanduser() if is_file(photo) else photo for photo in ([photos] if one else photos)], one
 
 
 def _listed(label: str, values: Any) -> list[Any]:

@@ -123,7 +123,7 @@ def record_folder(catalogue: Catalogue, folder: Path) -> None:
 
 def _is_backbone_name(source: ModelSource) -> bool:
     """A name such as "resnet18" or "torchvision/resnet18", as opposed to a saved model's folder or Hub name."""
-    if not isinstance(source, str) or Path(source).is_dir():
+    if not isinstance(source, str) or Path(source).expanduser().is_dir():
         return False
     return "/" not in source or source.startswith(("torchvision/", "hf-hub:"))
 

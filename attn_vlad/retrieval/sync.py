@@ -28,17 +28,16 @@ def check_folder(folder: Path) -> None:
 def plan(catalogue: Catalogue, folder: Path, summary: Summary, prune: bool) -> int:
     """Follow renamed files, drop deleted ones, and return how many photos `pending` will give."""
     _scan(catalogue, folder, summary)
-    if (previous := storage.photo_folder(catalogue)) != folder and not _holds_the_same_photos(catalogue, folder):
-        raise ValueError(
-            f"this index is of {previous}, and {folder} holds other photos; index a folder that holds both, "
-            "or build a new index elsewhere"
-        )
+    previous = storage.photo_folder(catalogue)
+    if previous is not None and previous != folder:
+        _check_move(catalogue, previous, folder, prune)
     with catalogue.transaction(write=True):
         storage.record_folder(catalogue, folder)
     _follow_moves(catalogue, folder, summary)
     with catalogue.transaction(write=True):
         missing = catalogue.one(f"SELECT count(*) FROM photos WHERE {_MISSING}")
-        if missing and not prune and (catalogue.setting("holding") or _looks_unmounted(catalogue, folder, missing)):
+        doubtful = previous != folder or catalogue.setting("holding")
+        if missing and not prune and (doubtful or _looks_unmounted(catalogue, folder, missing)):
             summary.missing = missing
             logging.getLogger("attn_vlad").warning(
                 "kept %d photos whose files are gone, in case a drive is not mounted; prune to drop them", missing
@@ -79,6 +78,18 @@ def _scan(catalogue: Catalogue, folder: Path, summary: Summary) -> None:
         rows = [(to_key(name), s.st_size, s.st_mtime_ns, zlib.crc32(ascii(name).encode())) for name, s in chunk]
         with catalogue.transaction():
             catalogue.sql.executemany("INSERT INTO found VALUES (?, ?, ?, ?)", rows)
+
+
+def _check_move(catalogue: Catalogue, previous: Path, folder: Path, prune: bool) -> None:
+    """Refuse a new folder unless it is the indexed one, moved or copied."""
+    if not _holds_the_same_photos(catalogue, folder):
+        raise ValueError(
+            f"this index is of {previous}, and {folder} holds other photos; index a folder that holds both, "
+            "or build a new index elsewhere"
+        )
+    lacking = catalogue.one("SELECT count(*) FROM photos WHERE in_folder AND bytes NOT IN (SELECT bytes FROM found)")
+    if lacking and previous.is_dir() and not prune:
+        raise ValueError(f"this index is of {previous}, and {folder} lacks {lacking} of its photos; prune to drop them")
 
 
 def _holds_the_same_photos(catalogue: Catalogue, folder: Path) -> bool:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..data.places import utm_position
 
 Positives = list[np.ndarray]
 """For each query, the places of its right answers in the list of indexed photos."""
+
+_FILE_NAME, _NO = re.compile(r"\.[a-zA-Z]{3,4}$"), re.compile(r"0|-1|no?|false", re.IGNORECASE)
 
 
 def by_distance(queries: Sequence[str], photos: Sequence[str], metres: float) -> Positives:
@@ -37,7 +40,7 @@ def by_class(queries: Sequence[str], photos: Sequence[str]) -> Positives:
 
 
 def by_table(queries: Sequence[str], photos: Sequence[str], path: Path) -> Positives:
-    """A CSV file whose rows hold a query and then its matches, each as its path or an unambiguous end of it."""
+    """A CSV file whose rows hold a query and its matches, each as its path or an unambiguous end of it."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -46,22 +49,30 @@ def by_table(queries: Sequence[str], photos: Sequence[str], path: Path) -> Posit
 
     def parse(delimiter: str) -> list[tuple[int, list[str]]]:
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        cells = ((rows.line_num, [cell.strip() for cell in row if cell.strip()]) for row in rows)
-        return [(line, row) for line, row in cells if row and not row[0].startswith("#")]
+        cells = ((rows.line_num, [cell.strip() for cell in row]) for row in rows)
+        return [(line, row) for line, row in cells if any(row) and not row[0].startswith(("#", "```"))]
 
     try:
-        rows = max(map(parse, ",;\t "), key=lambda rows: sum(row[0] in query_names for _, row in rows))
+        rows = max(map(parse, ",;\t "), key=lambda rows: sum(cell in query_names for _, row in rows for cell in row))
     except csv.Error as error:
         raise ValueError(f"{path} is not a CSV file: {error}") from error
     matches: list[set[int]] = [set() for _ in queries]
+    header: list[str] = []
     for line, row in rows:
         # A title or header comes first, and has nothing that looks like a photo's name.
-        if not any(matches) and not any(cell in query_names or re.search(r"\.[a-zA-Z]{3,4}$", cell) for cell in row):
-            if any("query" in cell.lower() for cell in row[1:]) and "query" not in row[0].lower():
-                raise ValueError(f"{path}, line {line}: expected the queries in the first column, got {row[0]!r}")
+        if not any(matches) and not any(cell in query_names or _FILE_NAME.search(cell) for cell in row):
+            header = [cell.lower() for cell in row]
             continue
-        query = query_names.find(row[0], f"{path}, line {line}: the query")
-        matches[query].update(photo_names.find(cell, f"{path}, line {line}: the indexed photo") for cell in row[1:])
+        cells = [(cell, title) for cell, title in zip_longest(row, header, fillvalue="") if cell]
+        query = cells.pop(next((place for place, (_, title) in enumerate(cells) if "quer" in title), 0))[0]
+        # A titled column of other text is a note. One that may say "no match" is not safe to pass over.
+        names = [
+            cell
+            for cell, title in cells
+            if not title or "match" in title or _FILE_NAME.search(cell) or _NO.fullmatch(cell)
+        ]
+        found = matches[query_names.find(query, f"{path}, line {line}: the query")]
+        found.update(photo_names.find(name, f"{path}, line {line}: the indexed photo") for name in names)
     return [np.array(sorted(places), int) for places in matches]
 
 
