@@ -32,7 +32,7 @@ def _seed():
 def data_folder():
     if "ATTN_VLAD_DATA" not in os.environ:
         pytest.skip("ATTN_VLAD_DATA is not set")
-    return Path(os.environ["ATTN_VLAD_DATA"])
+    return Path(os.environ["ATTN_VLAD_DATA"]).resolve()
 
 
 @pytest.fixture
