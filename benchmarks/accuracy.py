@@ -23,7 +23,7 @@ from .accuracy_data import Task
 from .timing import print_table
 
 CLUSTERS, SEEDS = 32, range(5)
-BASELINE = "NetVLAD"
+BASELINE, MATCHED, OURS = "NetVLAD", "NetVLAD, as many parameters", "AttnVLAD, defaults"
 
 
 def attn(attention: str | None, non_local: str | None) -> dict:
@@ -34,11 +34,10 @@ HEADS: dict[str, dict] = {
     "average": {"pool": "avg"},
     "GeM": {"pool": "gem"},
     "NetVLAD": {"pool": "netvlad"},
-    # 41 clusters give at least as many parameters as AttnVLAD's defaults have with 32.
-    "NetVLAD, as many parameters": {"pool": "netvlad", "num_clusters": 41},
+    MATCHED: {"pool": "netvlad"},
     "GhostVLAD": {"pool": "ghost_vlad"},
     "ActionVLAD": {"pool": "action_vlad"},
-    "AttnVLAD, defaults": {"pool": "attn_vlad"},
+    OURS: {"pool": "attn_vlad"},
     "spatial gate only": attn("spatial", None),
     "channel gate only": attn("channel", None),
     "dot only": attn(None, "dot"),
@@ -46,7 +45,7 @@ HEADS: dict[str, dict] = {
     "covariance only": attn(None, "covariance"),
 }
 # The heads without a vocabulary have one rate to tune, and get four values of it.
-VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((1e-3, 5e-3), (5e-3, 3e-2))]
+VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((5e-3, 2e-2), (5e-3, 3e-2))]
 PLAIN_GRID = [{"head_lr": head} for head in (3e-3, 1e-2, 3e-2, 1e-1)]
 
 
@@ -56,12 +55,27 @@ class Recording(Classification):
         return super().metrics(outputs, labels, numbers)
 
 
+def build(task: Task, head: dict) -> av.Model:
+    """The backbone gives only the width here, since the features are cached."""
+    options = {"num_clusters": CLUSTERS, "num_classes": int(task.training.labels.max()) + 1} | head
+    return av.create_model(**accuracy_data.BACKBONE, pretrained=False, image_size=32, **options)
+
+
+def widened(task: Task, head: dict) -> dict:
+    """`head` with the fewest clusters that give it as many parameters as AttnVLAD's defaults."""
+
+    def size(head: dict) -> int:
+        return sum(parameter.numel() for parameter in build(task, head).parameters())
+
+    candidates = (head | {"num_clusters": clusters} for clusters in itertools.count(CLUSTERS))
+    target = size(HEADS[OURS])
+    return next(candidate for candidate in candidates if size(candidate) >= target)
+
+
 def correct(task: Task, head: dict, rates: dict, seed: int, samples: Features) -> Tensor:
     """Train one head, and return 1 or 0 for each of `samples`."""
     torch.manual_seed(seed)
-    options = {"num_clusters": CLUSTERS, "num_classes": int(task.training.labels.max()) + 1} | head
-    # The backbone gives only the width here, since the features are cached.
-    model = av.create_model(**accuracy_data.BACKBONE, pretrained=False, image_size=32, **options)
+    model = build(task, head)
     recipe = Recipe(frozen_epochs=task.epochs, epochs=0, batch_size=32, mixed_precision=False, seed=seed)
     train(model, objective := Recording(), task.training, samples, None, replace(recipe, **rates))
     return objective.correct
@@ -115,7 +129,7 @@ def main() -> None:
         if name == "ActionVLAD" and task.test.masks is None:
             results[data, name] = results[data, "NetVLAD"]  # On still images they are one layer.
             continue
-        rates, results[data, name] = tune_and_test(task, head)
+        rates, results[data, name] = tune_and_test(task, widened(task, head) if name == MATCHED else head)
         print(f"{data}, {name}: {100 * results[data, name].mean():.1f} with {rates}", flush=True)
 
     rows, leads = [], {}
