@@ -85,7 +85,7 @@ def test_validation_classes_are_numbered_as_in_training(tmp_path):
 
 
 def test_held_out_photos_and_classes_do_not_overlap_with_training(tmp_path):
-    for name in "abcd":
+    for name in ("a", "b", "c", "train"):
         write_photos(tmp_path / name, range(15))
     training, validation = splits.classification_splits(tmp_path)
     assert 0 < len(validation.files) == 60 - len(training.files) < 15

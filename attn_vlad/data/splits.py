@@ -41,7 +41,7 @@ def class_folders(root: Path, classes: list[str] | None = None) -> Labelled:
 
 def classification_splits(root: Path) -> tuple[Labelled, Labelled]:
     """`root`/train and `root`/val (or /test); without those, a fixed tenth of the photos is held out."""
-    training = class_folders(root / "train" if (root / "train").is_dir() else root)
+    training = class_folders(_training_folder(root))
     if (validation := _validation_folder(root)) is not None:
         return training, class_folders(validation, training.classes)
     # By name, so that no photo changes sides when others are added.
@@ -53,7 +53,7 @@ def retrieval_splits(root: Path) -> tuple[Labelled, Labelled]:
     """`root`/train and `root`/val, as class folders or `@east@north@` names; or else alternate classes of `root`."""
     if (validation := _validation_folder(root)) is not None:
         return _places_or_classes(root / "train"), _places_or_classes(validation)
-    everything = _places_or_classes(root / "train" if (root / "train").is_dir() else root)
+    everything = _places_or_classes(_training_folder(root))
     if not everything.classes:
         raise ValueError(f"expected the folders train and val in {root}, since places cannot be split by class")
     return everything.where(everything.labels % 2 == 0), everything.where(everything.labels % 2 == 1)
@@ -81,6 +81,11 @@ def ucf101_splits(root: Path, split: int = 1) -> tuple[Labelled, Labelled]:
             Labelled([videos[key] for key in found], torch.tensor([numbers[key[0]] for key in found]), classes)
         )
     return results[0], results[1]
+
+
+def _training_folder(root: Path) -> Path:
+    """A folder "train" that holds no folders is a class, as in CIFAR-100."""
+    return root / "train" if any(entry.is_dir() for entry in root.glob("train/*")) else root
 
 
 def _validation_folder(root: Path) -> Path | None:
