@@ -37,6 +37,18 @@ def test_a_photo_finds_itself_through_the_fused_path(index, rerank, fused_calls)
     assert fused_calls["aggregate"]
 
 
+def test_a_query_is_pooled_once_unless_a_refit_overtakes_it(index, fused_calls):
+    index.search(frame(3))
+    assert fused_calls["normalize"] == 1
+
+    def overtaken():
+        av.Index.open(index.path).add([frame(seed) for seed in range(20, 40)])
+        yield frame(25)
+
+    (answer,) = index.searcher.answer(overtaken(), 1, rerank=False)
+    assert (answer.matches[0].id, answer.matches[0].score) == (5, pytest.approx(1, abs=0.02))
+
+
 def test_describe_is_the_index_s_model(index):
     model, index = index.model, av.Index.open(index.path, full_precision=True)
     pixels = load_pixels(frame(20), model.preprocessing).values

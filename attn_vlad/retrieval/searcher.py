@@ -49,11 +49,14 @@ class Searcher:
     def answer(self, photos: Iterable[Photo], k: int, rerank: bool | int) -> Iterator[Answer | PhotoError]:
         """For each photo in turn, its matches or the reason that it cannot be read."""
         check_count("k", k)
+        generation = self._catalogue.setting("generation")
         for results in self._encoder().encode(photos, keep_features=True):
             good = [result for result in results if isinstance(result, Encoded)]
             with self._catalogue.transaction():
-                # Described again inside the transaction, since a writer may have refitted the vocabulary.
-                descriptors = self._encoder().describe([query.features for query in good if query.features is not None])
+                if good and self._catalogue.setting("generation") == generation:
+                    descriptors = torch.stack([query.descriptor for query in good])
+                else:  # A writer may have refitted the vocabulary since these were described.
+                    descriptors = self._encoder().describe([q.features for q in good if q.features is not None])
                 found = iter(self.rank(descriptors, [query.patches for query in good], k, rerank))
             for result in results:
                 yield result if isinstance(result, PhotoError) else Answer(result, next(found))
