@@ -17,13 +17,24 @@ _HOMES = {
         "SpatialAttention",
         "Whitening",
     ],
-    "models": ["Model", "create_model", "load_model", "replace_pooling"],
-    "data": ["list_photos"],
-    "retrieval": ["Index", "Match"],
+    "backbones": ["MultiScale", "Preprocessing", "StackedISA"],
+    "models": [
+        "Model",
+        "combine_models",
+        "create_model",
+        "export_onnx",
+        "import_checkpoint",
+        "load_model",
+        "replace_pooling",
+        "upgrade_model",
+    ],
+    "data": ["list_photos", "read_photo"],
+    "retrieval": ["Index", "Match", "diagnose", "plot_embedding"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from .backbones import *  # noqa: F403
     from .data import *  # noqa: F403
     from .layers import *  # noqa: F403
     from .models import *  # noqa: F403

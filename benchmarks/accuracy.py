@@ -38,6 +38,7 @@ HEADS: dict[str, dict] = {
     "GhostVLAD": {"pool": "ghost_vlad"},
     "ActionVLAD": {"pool": "action_vlad"},
     OURS: {"pool": "attn_vlad"},
+    "defaults and channel gate": {"pool": "attn_vlad", "attention": "both"},
     "spatial gate only": attn("spatial", None),
     "channel gate only": attn("channel", None),
     "dot only": attn(None, "dot"),
@@ -45,7 +46,7 @@ HEADS: dict[str, dict] = {
     "covariance only": attn(None, "covariance"),
 }
 # The heads without a vocabulary have one rate to tune, and get four values of it.
-VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((5e-3, 2e-2), (5e-3, 3e-2))]
+VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((1.5e-2, 5e-2), (3e-3, 1.5e-2))]
 PLAIN_GRID = [{"head_lr": head} for head in (3e-3, 1e-2, 3e-2, 1e-1)]
 
 
@@ -132,18 +133,29 @@ def main() -> None:
         rates, results[data, name] = tune_and_test(task, widened(task, head) if name == MATCHED else head)
         print(f"{data}, {name}: {100 * results[data, name].mean():.1f} with {rates}", flush=True)
 
-    rows, leads = [], {}
-    for name in HEADS:
-        differences = {data: results[data, name] - results[data, BASELINE] for data in tasks}
-        means = torch.stack([resample(differences[data], task.test_groups) for data, task in tasks.items()]).mean(0)
+    def lead(name: str, rivals: dict[str, str]) -> Tensor:
+        """The mean over the data sets of a head's lead over its rival on each, between the ends of its interval."""
+        differences = {data: results[data, name] - results[data, rival] for data, rival in rivals.items()}
+        means = torch.stack([resample(differences[data], tasks[data].test_groups) for data in rivals]).mean(0)
         low, high = means.quantile(torch.tensor([0.025, 0.975]).double())
-        lead = 100 * torch.stack([difference.mean() for difference in differences.values()]).mean()
-        leads[name] = torch.stack([low, lead, high])
-        accuracies = {data: 100 * float(results[data, name].mean()) for data in tasks}
-        rows.append(
-            {"head": name, **accuracies, f"mean lead over {BASELINE}": f"{lead:+.1f} ({low:+.1f} to {high:+.1f})"}
-        )
+        return torch.stack([low, 100 * torch.stack([part.mean() for part in differences.values()]).mean(), high])
+
+    def shown(values: Tensor) -> str:
+        return "{1:+.1f} ({0:+.1f} to {2:+.1f})".format(*values)
+
+    leads = {name: lead(name, dict.fromkeys(tasks, BASELINE)) for name in HEADS}
+    rows = [
+        {"head": name}
+        | {data: 100 * float(results[data, name].mean()) for data in tasks}
+        | {f"mean lead over {BASELINE}": shown(leads[name])}
+        for name in HEADS
+    ]
     print_table("Test accuracy", rows)
+    baselines = [name for name, head in HEADS.items() if head["pool"] != "attn_vlad"]
+    best = {data: max(baselines, key=lambda name, data=data: results[data, name].mean()) for data in tasks}
+    print(f"\n{OURS} over each data set's best baseline, {best}: {shown(lead(OURS, best))}")
+    for data, rival in best.items():
+        print(f"{data}: {shown(lead(OURS, {data: rival}))}")
     plot(leads, arguments.plot)
 
 

@@ -26,7 +26,7 @@ class Task(NamedTuple):
 def uc_merced(root: Path) -> Task:
     """10 images a class to train, 30 to validate and 60 to test, at 14×14 positions."""
     data = splits.class_folders(root)
-    rank = _rank_in_class(data)
+    rank = rank_in_class(data)
     parts = [_features(data.where(keep), 224) for keep in (rank < 10, (rank >= 10) & (rank < 40), rank >= 40)]
     return Task(*parts, torch.arange(len(parts[2])), epochs=30)
 
@@ -34,11 +34,11 @@ def uc_merced(root: Path) -> Task:
 def cifar_100(root: Path) -> Task:
     """20 images a class to train and 20 to validate, and 50 of the test set, enlarged to 7×7 positions."""
     training, test = splits.classification_splits(root)
-    rank = _rank_in_class(training)
+    rank = rank_in_class(training)
     sets = (
         training.where(rank < 20),
         training.where((rank >= 20) & (rank < 40)),
-        test.where(_rank_in_class(test) < 50),
+        test.where(rank_in_class(test) < 50),
     )
     parts = [_features(data, 112) for data in sets]
     return Task(*parts, torch.arange(len(parts[2])), epochs=10)
@@ -47,18 +47,18 @@ def cifar_100(root: Path) -> Task:
 def ucf101(root: Path) -> Task:
     """Split 1 with the groups from g21 on held out to validate; 4 frames of 7×7 positions."""
     training, test = splits.ucf101_splits(root)
-    held_out = _groups(training) >= 21
+    held_out = groups(training) >= 21
     parts = [_features(data, 112, frames=4) for data in (training.where(~held_out), training.where(held_out), test)]
-    return Task(*parts, 100 * test.labels + _groups(test), epochs=10)
+    return Task(*parts, 100 * test.labels + groups(test), epochs=10)
 
 
-def _groups(data: splits.Labelled) -> Tensor:
+def groups(data: splits.Labelled) -> Tensor:
     return torch.tensor([int(re.findall(r"_g(\d+)_", file.name)[0]) for file in data.files])
 
 
-def _rank_in_class(data: splits.Labelled) -> Tensor:
+def rank_in_class(data: splits.Labelled, seed: int = 0) -> Tensor:
     """A fixed random order within each class."""
-    rank, generator = torch.empty_like(data.labels), torch.Generator().manual_seed(0)
+    rank, generator = torch.empty_like(data.labels), torch.Generator().manual_seed(seed)
     for label in data.labels.unique():
         members = data.labels == label
         rank[members] = torch.randperm(int(members.sum()), generator=generator)

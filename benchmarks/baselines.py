@@ -42,21 +42,28 @@ def matmul(layer: av.VLAD, x: Tensor, conv: bool = False) -> Tensor:
 
 
 def attention(layer: av.AttnVLAD, x: Tensor, conv: bool = False, factorised: bool = True) -> Tensor:
-    """AttnVLAD with both gates and the "dot" branch, which builds the [N,N] matrix unless `factorised`."""
-    assert layer.channel is not None
+    """AttnVLAD's defaults. The "dot" branch builds the [N,N] matrix unless `factorised`."""
     assert layer.spatial is not None
-    mean = x.mean(1 if x.ndim == 3 else (2, 3))
-    gate = 2 * layer.channel.excite(layer.channel.squeeze(mean).relu()).sigmoid()
-    x, assignments = _assign(layer, x * (gate[:, None] if x.ndim == 3 else gate[..., None, None]), conv)
-    score = layer.spatial.score
-    assignments = assignments * 2 * (score.weight.expand(len(x), -1, -1) @ x.mT + score.bias).sigmoid()
+    (dot, covariance), score, raw = layer.branches, layer.spatial.score, x
+    x, assignments = _assign(layer, x, conv)
+    gate = 2 * (score.weight.expand(len(x), -1, -1) @ x.mT + score.bias).sigmoid()
+    assignments = assignments * gate
     sums = assignments @ x
-    theta, phi = ((sums if factorised else x) @ layer.branches[0].projection.T).chunk(2, dim=2)
+    theta, phi = ((sums if factorised else x) @ dot.projection.T).chunk(2, dim=2)
     z = theta @ phi.mT if factorised else assignments @ (theta @ phi.mT) @ assignments.mT
     z = normalize(z.flatten(1))
-    branch = layer.non_local_weight["dot"] * normalize(z * (z.square() + 1e-8).rsqrt().sqrt())
-    vlad = _finish(sums - assignments.sum(2, keepdim=True) * layer.centroids, layer)
-    return normalize(torch.cat([vlad, branch], 1))
+    if raw.ndim == 3:
+        projected = (raw @ covariance.projection.T).mT * gate
+    elif conv:
+        projected = conv2d(raw, covariance.projection[..., None, None]).flatten(2) * gate
+    else:
+        projected = covariance.projection.expand(len(x), -1, -1) @ raw.flatten(2) * gate
+    parts = [
+        _finish(sums - assignments.sum(2, keepdim=True) * layer.centroids, layer),
+        layer.non_local_weight["dot"] * normalize(z * (z.square() + 1e-8).rsqrt().sqrt()),
+        layer.non_local_weight["covariance"] * covariance.describe(projected @ projected.mT),
+    ]
+    return normalize(torch.cat(parts, 1))
 
 
 def floor_routes(x: Tensor, clusters: int, backward: bool) -> list[list[Callable[[], object]]]:

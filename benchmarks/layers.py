@@ -50,7 +50,7 @@ SHAPES = [
 
 def build_layers(shape: Shape, x: Tensor) -> tuple[av.NetVLAD, av.AttnVLAD]:
     netvlad = av.NetVLAD(shape.dim, shape.clusters).to(x.device).init_from_data(x[:8], max_descriptors=4096)
-    return netvlad, av.AttnVLAD.from_netvlad(netvlad, non_local="dot")
+    return netvlad, av.AttnVLAD.from_netvlad(netvlad)
 
 
 def as_job(form: Callable[[Tensor], Tensor], layer: nn.Module, x: Tensor, backward: bool) -> Job:

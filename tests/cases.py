@@ -13,9 +13,10 @@ LAYERS = {
     "netvlad": lambda dim, k, **o: av.NetVLAD(dim, k, **o),
     "ghost": lambda dim, k, **o: av.GhostVLAD(dim, k, 2, **o),
     "action": lambda dim, k, **o: av.ActionVLAD(dim, k, bias=False, **o),
-    "attn-dot": lambda dim, k, **o: av.AttnVLAD(dim, k, non_local="dot", **o),
-    "attn-softmax": lambda dim, k, **o: av.AttnVLAD(dim, k, non_local="softmax", spatial_target="descriptor", **o),
-    "attn-covariance": lambda dim, k, **o: av.AttnVLAD(dim, k, non_local="covariance", **o),
+    "attn-dot": lambda dim, k, **o: av.AttnVLAD(dim, k, "both", "dot", **o),
+    "attn-softmax": lambda dim, k, **o: av.AttnVLAD(dim, k, "both", "softmax", spatial_target="descriptor", **o),
+    "attn-covariance": lambda dim, k, **o: av.AttnVLAD(dim, k, "both", "covariance", **o),
+    "attn-defaults": av.AttnVLAD,
 }
 
 

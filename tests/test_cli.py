@@ -8,13 +8,16 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.cli import main
 from attn_vlad.retrieval import evaluation, truth
 
+from .checkpoints import Original
 from .photos import frame, write_photos
 
 
@@ -229,3 +232,36 @@ def test_the_retrieval_example(tmp_path):
         [sys.executable, example, tmp_path / "database", tmp_path / "query.png"], text=True
     )
     assert output.splitlines()[1].endswith("001.png")
+
+
+@indexed
+def test_eval_on_class_folders_gives_the_diagnostics(cli):
+    figures = json.loads(cli("eval index photos --truth classes --json --embedding classes.png").out)
+    descriptors = av.Index.open("index").describe("photos")
+    expected = av.diagnose(descriptors, list("aaabbb"))
+    assert (figures["within"], figures["between"]) == pytest.approx((expected.within, expected.between), abs=0.01)
+    assert -1 < figures["correlation"] < 1
+    assert Image.open("classes.png").width > 500
+    assert "mean distance between classes" in cli("eval index photos --truth classes").out
+    assert "--truth classes" in cli("eval index photos --truth frames --embedding classes.png", 1).err
+
+
+@indexed
+def test_an_index_s_model_as_onnx_gives_its_descriptors(cli, model_folder):
+    cli("export index -o model.onnx")
+    index = av.Index.open("index", full_precision=True)
+    x = av.read_photo("photos/a/001.png", index.model.preprocessing)
+    (found,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(found[0], index.describe("photos/a/001.png"), atol=2e-4)
+    assert "random" in cli(["export", str(model_folder), "-o", "other.onnx"], 1).err
+
+
+def test_import_writes_a_model_and_overwrites_nothing(cli):
+    original = Original.random("alexnet")
+    torch.save(original.state("encoder.", "pool."), "whole.pth")
+    torch.save(original.state(None, "pool."), "layer.pth")
+    assert "pytorch-netvlad's alexnet" in cli("import whole.pth -o model").err
+    assert torch.equal(av.load_model("model").pool.centroids, original.centres)
+    assert "will not overwrite" in cli("import whole.pth -o model", 1).err
+    assert "no backbone" in cli("import layer.pth -o other", 1).err
+    assert "Expected one of the keys" in cli("import whole.pth -o other --source hloc", 1).err

@@ -280,8 +280,9 @@ def test_re_ranking_prefers_patches_in_the_same_arrangement():
     assert scores[1] > 0.9 > 0.6 > scores[2]
 
 
-def test_shares_add_up_and_point_at_the_patches_in_common():
-    model, features = tiny_model(), torch.randn(6, 6, 64)
+@pytest.mark.parametrize("order", ["k_major", "d_major"])
+def test_shares_add_up_and_point_at_the_patches_in_common(order):
+    model, features = tiny_model(non_local="dot", order=order), torch.randn(6, 6, 64)
     model.init_from_sample(torch.randn(999, 64))
     other = torch.cat([features[:3], torch.randn(3, 6, 64)])
     own, theirs = model.describe_features(torch.stack([features, other])).detach()
@@ -301,3 +302,30 @@ def test_gardens_point_by_day_and_night(data_folder, tmp_path, fused_calls):
     assert np.mean(np.abs(errors) <= 1) >= 0.93
     assert fused_calls["aggregate"]
     assert (index.path / storage.CATALOGUE).stat().st_size < 64_000 * len(index) + 300_000
+
+
+@pytest.mark.parametrize("ignore_exif", [False, True])
+def test_one_exif_rule_holds_for_photos_and_queries(ignore_exif, tmp_path, model_folder):
+    exif, stored = Image.Exif(), Image.fromarray(frame(0))
+    exif[0x0112] = 6
+    stored.save(tagged := tmp_path / "tagged.png", exif=exif)
+    av.Index.build([frame(0), np.rot90(frame(0), -1)], tmp_path / "index", model_folder, ignore_exif=ignore_exif)
+    index = av.Index.open(tmp_path / "index")
+    assert [matches[0].id for matches in index.search([tagged, Image.open(tagged)])] == [int(not ignore_exif)] * 2
+    if not ignore_exif:
+        with pytest.raises(ValueError, match="EXIF"):
+            av.Index.create(index.path, ignore_exif=True)
+
+
+@pytest.mark.parametrize("options", [{"features": "key:1"}, {"eps": 0.1}, {"order": "d_major"}, {"image_size": 96}])
+def test_the_same_weights_under_other_options_are_another_model(options, index):
+    with pytest.raises(ValueError, match="another model"):
+        av.Index.create(index.path, tiny_model(**options))
+
+
+def test_a_query_that_gives_nan_is_refused(tmp_path):
+    model = tiny_model().init_from_data(torch.randn(4, 3, 80, 80))
+    index = av.Index.build([frame(0), frame(1)], tmp_path / "index", model)
+    index.encoder().model.pool.centroids.data.fill_(torch.nan)
+    with pytest.raises(PhotoError, match="NaN"):
+        index.search(frame(0))

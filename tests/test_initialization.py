@@ -11,8 +11,10 @@ from torch.nn.functional import normalize
 from torch.utils.data import DataLoader, TensorDataset
 
 import attn_vlad as av
+from attn_vlad.layers import vocabulary, whitening
 from attn_vlad.layers.kmeans import kmeans
 from attn_vlad.layers.vocabulary import sample_rows
+from benchmarks.timing import peak_bytes
 
 from .cases import LAYERS
 
@@ -147,3 +149,23 @@ def test_axes_beyond_the_rank_of_the_data_are_dropped():
 def test_whitening_refuses_what_it_cannot_fit(data, message):
     with pytest.raises(ValueError, match=message):
         av.Whitening.fit(data, 8)
+
+
+def test_whitening_long_descriptors_builds_no_covariance_and_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(whitening, "_LONG", 1e7)
+    descriptors = torch.randn(50, 32_768)
+    assert peak_bytes(lambda: av.Whitening.fit(descriptors, 16)) < 4 * descriptors.nbytes
+    assert capsys.readouterr().err.count("whitening 50 descriptors") == 3
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_alpha_is_positive_whatever_the_order_of_rows_and_centres(bias):
+    sample = torch.nn.functional.normalize(torch.randn(500, 32))
+    alphas = [
+        vocabulary.fit_alpha(
+            sample[torch.randperm(500)], *vocabulary.assignment_weights(sample[torch.randperm(16)], bias)
+        )
+        for _ in range(4)
+    ]
+    assert min(alphas) == pytest.approx(max(alphas))
+    assert min(alphas) > 1

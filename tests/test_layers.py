@@ -195,3 +195,12 @@ def test_the_layers_load_torch_alone():
         "assert not {'faiss', 'timm', 'accelerate', 'triton', 'torchvision'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_d_major_order_transposes_the_vlad_part_alone(name):
+    layer, x = perturb(LAYERS[name](6, 4)), torch.randn(2, 5, 6)
+    twin = type(layer)(6, **layer.options | {"order": "d_major"})
+    twin.load_state_dict(layer.state_dict())
+    y = layer(x)
+    assert torch.equal(twin(x), torch.cat([y[:, :24].view(2, 4, 6).mT.flatten(1), y[:, 24:]], 1))

@@ -63,3 +63,14 @@ def test_nan_at_a_used_position_spoils_only_its_own_sample(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_no_positions_give_zeros(name):
     assert not run(LAYERS[name](8, 4), "torch", torch.randn(2, 0, 8))["output"].any()
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch"])
+@pytest.mark.parametrize("eps", [1e-6, 1e-12])
+def test_one_descriptor_and_an_empty_cluster_in_half_precision(backend, eps):
+    layer, x = av.NetVLAD(2, 2, bias=False, eps=eps, backend=backend).half(), torch.tensor([[[1.0, 0]]]).half()
+    layer.load_state_dict({"assign.weight": 30 * torch.eye(2), "centroids": torch.tensor([[0.5, 0], [0, 0.5]])})
+    y = layer(x.requires_grad_())
+    y.sum().backward()
+    assert all(value.isfinite().all() for value in (y, x.grad, layer.centroids.grad, layer.assign.weight.grad))
+    assert y[0, 0] > 0.9

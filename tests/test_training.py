@@ -1,6 +1,7 @@
 """The training loop, through the example scripts."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import attn_vlad as av
 from attn_vlad.training import MetricLearning
 
-from .photos import frame
+from .photos import frame, tiny_model, write_photos
 from .processes import torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -83,9 +84,10 @@ def test_a_classifier_learns_logs_and_indexes_photos(classes, tmp_path):
     )
 
 
-@pytest.mark.parametrize("script", ["imagenet", "retrieval"])
+@pytest.mark.parametrize("script", ["imagenet", "retrieval", "self_supervised"])
 def test_two_processes_match_one(script, classes, tmp_path):
-    options = "--no-mixed-precision --backbone-lr 1e-4 --pool-lr 1e-3 --reduce-dim 16"
+    options = "--no-mixed-precision --backbone-lr 1e-4 --pool-lr 1e-3 --head-lr 1e-3 --reduce-dim 16"
+    options += " --objective mixed" * (script == "self_supervised")
     alone = python(*command(script, classes, tmp_path / "one", options))
     shared = torchrun(*command(script, classes, tmp_path / "two", options))
     assert shared.stdout.partition("model in")[0] == alone.stdout.partition("model in")[0]
@@ -130,3 +132,47 @@ def test_ucf101_from_its_videos(data_folder, tmp_path):
     result = python(*command("ucf101", data_folder / "ucf101", tmp_path, "--frames 3 --epochs 1"))
     assert "skipped 0" in result.stdout
     assert av.load_model(tmp_path / "model")(torch.randn(1, 3, 5, 32, 32)).shape == (1, 9)
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Runs an example in this process, which spares the start-up."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_saved_model_is_fine_tuned_whole_or_as_a_backbone(classes, tmp_path, run_here):
+    start = tiny_model(pool="netvlad", image_size=32).init_from_data(images := torch.randn(40, 3, 32, 32))
+    start.fit_whitening(images, 6).save_pretrained(tmp_path / "start")
+    common = ("train_imagenet", "--data", classes, "--epochs", 0, "--frozen-epochs", 1, "--pool-lr", 0, "-o")
+    run_here(*common, tmp_path / "whole", "--model", tmp_path / "start", "--pool", "attn_vlad")
+    run_here(*common, tmp_path / "part", "--backbone", tmp_path / "start", "--pool", "gem", "--no-mixed-precision")
+    whole, part = (av.load_model(tmp_path / name / "model") for name in ("whole", "part"))
+    assert (type(whole.pool), whole.descriptor_size, whole.num_classes) == (av.AttnVLAD, 6, 3)
+    assert torch.equal(whole.pool.centroids, start.pool.centroids)
+    assert whole.head.centre.any()
+    torch.testing.assert_close(part.backbone.state_dict(), start.backbone.state_dict())
+    with pytest.raises(SystemExit, match="--num-clusters does not go with --model"):
+        run_here(*common, tmp_path / "wrong", "--model", tmp_path / "start", "--num-clusters", 3)
+
+
+def test_the_multi_scale_example(classes, tmp_path, run_here):
+    options = "--backbone five_conv --no-pretrained --stages stages.1 stages.3 --merge add --epochs 6 --batch-size 9"
+    assert "top-1 94.12" in run_here("train_multi_scale", "--data", classes, "-o", tmp_path, *options.split())
+    assert av.load_model(tmp_path / "model").backbone.dim == 256
+
+
+def test_the_isa_example(data_folder, tmp_path, run_here):
+    options = "--patches 500 --frames 14 --image-size 44 --num-clusters 4 --frozen-epochs 1"
+    assert "skipped 0" in run_here("train_isa", "--data", data_folder / "ucf101", "-o", tmp_path, *options.split())
+    assert av.load_model(tmp_path / "model")(torch.rand(1, 3, 20, 30, 40)).shape == (1, 9)
+
+
+def test_the_example_that_combines_backbones(tmp_path, run_here):
+    run_here("combine_backbones", write_photos(tmp_path / "photos", range(4)), tmp_path / "model")
+    assert av.load_model(tmp_path / "model").descriptor_size == 3

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from ..layers.inputs import check_choice
+
 ImageSize = int | tuple[int, int] | list[int]
+HEAD_OUTPUTS = ("pre_logits", "logits")
+"""Values of `features` that give a classifier's last hidden layer, or its output."""
 
 
 class UnsupportedModelError(ValueError):
@@ -23,21 +27,34 @@ class Preprocessing:
     std: tuple[float, ...]
     size: tuple[int, ...]
     """Height and width."""
-    resize: Literal["area", "stretch"] = "area"
-    """"stretch" resizes to `size`. "area" keeps the aspect ratio, at as many pixels as `size` has."""
+    resize: Literal["area", "stretch", "keep"] = "area"
+    """"stretch" resizes to `size`. "area" keeps the aspect ratio, at as many pixels as `size` has. "keep" only shrinks
+    a photo to `max_side`; `size` then serves training alone."""
     multiple: int = 1
-    """With "area", both sides are multiples of this."""
+    """With "area", both sides are multiples of this; with "keep", at least this."""
     use_exif: bool = True
     """Turn a photo upright as its EXIF tag says."""
+    max_side: int = 4096
+    resampling: Literal["fast", "pillow_bilinear", "torch_bilinear", "opencv_area"] = "fast"
+    """"fast" is bicubic, after decoding a JPEG at a reduced scale. The rest give other projects' pixels exactly."""
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "size"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        check_choice("resize", self.resize, ("area", "stretch", "keep"))
+        check_choice("resampling", self.resampling, ("fast", "pillow_bilinear", "torch_bilinear", "opencv_area"))
+
+    def resized(self, size: ImageSize) -> Self:
+        """The same rule for another `size`."""
+        return replace(self, size=as_size(size), resize="area" if self.resize == "keep" else self.resize)
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         """The input size for a photo of this size. Beyond 8:1, a panorama is squeezed."""
         if self.resize == "stretch":
             return self.size[0], self.size[1]
+        if self.resize == "keep":
+            scale = min(1.0, self.max_side / max(height, width))
+            return max(self.multiple, round(height * scale)), max(self.multiple, round(width * scale))
         cells = self.size[0] * self.size[1] / self.multiple**2
         ratio = min(8, max(height, width) / min(height, width))
         short = max(1, round((cells / ratio) ** 0.5))
@@ -46,7 +63,7 @@ class Preprocessing:
         return rows * self.multiple, columns * self.multiple
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """uint8 pixels [B,C,...] as the float32 tensor that the model takes."""
+        """Pixels [B,C,...] from 0 to 255, as the float32 tensor that the model takes."""
         shape = (-1, *[1] * (pixels.ndim - 2))
         mean, std = (torch.tensor(values, device=pixels.device).view(shape) for values in (self.mean, self.std))
         return torch.addcmul(-mean / std, pixels.float(), 1 / (255 * std))
@@ -62,8 +79,21 @@ class Backbone(nn.Module):
     position_axes: int
     """How many axes of the output are positions: 1 for tokens, 2 for a map, 3 for a clip's map."""
     takes_clips: bool = False
+    fixed_size: bool = False
+    """An exported graph takes the height and width of `preprocessing.size` alone."""
     config_is_guessed: bool = False
     """The network came ready-made, so `config` may miss how it was built."""
+
+    def check_ready(self) -> None:
+        """Raise unless a model may be built on this backbone."""
+
+    def frame_mask(self, mask: Tensor, length: int) -> Tensor:
+        """With `takes_clips`: the mask [B,length] of the output's frames, from that of the input's [B,T]."""
+        return nn.functional.adaptive_max_pool1d(mask.float(), length) > 0
+
+    def informative(self, features: Tensor) -> Tensor | None:
+        """The mask [B,...] of the positions of `features` [B,...,D] that are worth pooling, or None for all."""
+        return None
 
     def record_shape(self, output: Tensor) -> None:
         """Set `dim` and `position_axes` from one output."""

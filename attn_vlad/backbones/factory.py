@@ -12,6 +12,9 @@ from torchvision.models import list_models
 from .base import Backbone, ImageSize
 from .from_timm import TimmBackbone
 from .from_torchvision import TorchvisionBackbone
+from .isa import StackedISA
+from .multi_scale import MultiScale
+from .timm_networks import is_timm_name
 
 # Each builder below leaves inference mode, since finding the unused parameters takes an autograd graph.
 _KINDS: dict[str, Any] = {"timm": TimmBackbone, "torchvision": TorchvisionBackbone}
@@ -27,7 +30,7 @@ def create_backbone(
 ) -> Backbone:
     """A timm model, or a torchvision one if timm lacks the name or it starts with "torchvision/"."""
     bare = name.removeprefix("torchvision/")
-    if bare == name and (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
+    if bare == name and is_timm_name(name):
         kind = "timm"
     elif bare in list_models():
         kind = "torchvision"
@@ -53,4 +56,9 @@ def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
     """The network that a backbone's `config` describes, with random weights. Nothing is downloaded."""
     if ":" in config["name"]:
         raise ValueError(f"expected the name of an architecture, got {config['name']!r}")
-    return _KINDS[config["kind"]].create(config["name"], False, config["features"], image_size, config["options"])
+    name, features, options = config["name"], config["features"], config["options"]
+    if config["kind"] == "isa":
+        return StackedISA(image_size=image_size, **options)
+    if config["kind"] == "multi_scale":
+        return MultiScale(name, features, pretrained=False, image_size=image_size, **options)
+    return _KINDS[config["kind"]].create(name, False, features, image_size, options)

@@ -3,31 +3,26 @@
 import math
 from typing import Any, Self
 
-import timm
 import torch
 from torch import Tensor
 
 from .base import (
+    HEAD_OUTPUTS,
     Backbone,
     ImageSize,
-    Preprocessing,
     UnsupportedModelError,
-    as_size,
-    channel_statistics,
     evaluating,
-    first_convolution,
 )
 from .facets import FACETS, cut_at_facet
 from .pruning import drop_unused
-
-# The families that can resample their position embedding for each input.
-_ANY_SIZE = ["vision_transformer", "vision_transformer_hybrid", "eva", "deit"]
+from .timm_networks import create_network, name_of, preprocessing_of, stage_index, stage_maps
 
 
 class TimmBackbone(Backbone):
     """The local descriptors of a timm model, which it takes over and cuts down.
 
-    `features` is None for the last ones, a stage's name or number ("layer3", -2), or a ViT's facet ("value", "key:9").
+    `features` is None for the last ones, a stage's name or number ("layer3", -2), a ViT's facet ("value", "key:9"),
+    or "pre_logits" or "logits" as a 1×1 map.
     """
 
     def __init__(
@@ -40,10 +35,11 @@ class TimmBackbone(Backbone):
         super().__init__()
         self.network, self.training = network, network.training
         self.config_is_guessed = options is None
-        name = ".".join(filter(None, (network.pretrained_cfg.get(key) for key in ("architecture", "tag"))))
-        options = _guess_options(network) if options is None else options
+        name = name_of(network)
+        options = _guess_options(network, features) if options is None else options
         self.config = {"kind": "timm", "name": name, "features": features, "options": options}
-        self.preprocessing = _preprocessing(network, image_size)
+        self.preprocessing = preprocessing_of(network, image_size)
+        self.fixed_size = self.preprocessing.resize == "stretch"
         self.dim = network.num_features
         self._stage: int | None = None
         self._format = "map"
@@ -54,9 +50,11 @@ class TimmBackbone(Backbone):
             example = self.example(small)
             if isinstance(features, str) and features.partition(":")[0] in FACETS:
                 cut_at_facet(network, features)
+            elif features in HEAD_OUTPUTS:
+                self._format = str(features)
             elif features is not None:
-                self._stage = _stage_index(network, features)
-            if self._stage is None and not self._recognise_output(example):
+                self._stage = stage_index(network, features)
+            if self._stage is None and features not in HEAD_OUTPUTS and not self._recognise_output(example):
                 self._stage = -1
             if self._stage is not None and not self._gives_stage(example):
                 raise UnsupportedModelError(f"cannot tell which outputs of {name} are its local descriptors")
@@ -71,22 +69,15 @@ class TimmBackbone(Backbone):
         image_size: ImageSize | None,
         options: dict[str, Any],
     ) -> Self:
-        defaults: dict[str, Any] = {}
-        if timm.models.is_model_in_modules(name, _ANY_SIZE):
-            defaults = {
-                "dynamic_img_size": True,
-                "dynamic_img_pad": "hybrid" not in timm.models.model_entrypoint(name).__module__,
-            }
-        elif image_size is not None and timm.is_model(name) and timm.get_pretrained_cfg_value(name, "fixed_input_size"):
-            defaults = {"img_size": list(as_size(image_size))}
-        options = defaults | options
-        return cls(build_network(name, options, pretrained), features, image_size, options)
+        network, options = create_network(name, pretrained, image_size, options)
+        return cls(network, features, image_size, options)
 
     def forward(self, images: Tensor) -> Tensor:
         if self._stage is not None:
-            return self.network.forward_intermediates(
-                images, indices=[self._stage], norm=True, stop_early=True, intermediates_only=True
-            )[0]
+            return stage_maps(self.network, images, [self._stage])[0]
+        if self._format in HEAD_OUTPUTS:
+            output = self.network.forward_features(images)
+            return self.network.forward_head(output, pre_logits=self._format == "pre_logits")[..., None, None]
         output = self.network.forward_features(images)
         if self._format in ("map", "channels_last"):
             return output if self._format == "map" else output.permute(0, 3, 1, 2)
@@ -129,39 +120,7 @@ class TimmBackbone(Backbone):
         return count > 1 and math.isqrt(count * height * width) ** 2 == count * height * width
 
 
-def build_network(name: str, options: dict[str, Any], pretrained: bool = False) -> Any:
-    arguments: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in options.items()
-    }
-    # Naming `checkpoint_path` here keeps a saved config from pointing timm at a file.
-    return timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **arguments)
-
-
-def _stage_index(network: Any, features: str | int) -> int:
-    names = [stage["module"] for stage in getattr(network, "feature_info", [])]
-    if features in names:
-        return names.index(features) - len(names)
-    if isinstance(features, int) and -len(names) <= features < len(names):
-        return features
-    raise ValueError(f"expected features to be one of {names}, its number, or a ViT's facet {FACETS}, got {features!r}")
-
-
-def _preprocessing(network: Any, image_size: ImageSize | None) -> Preprocessing:
-    data = timm.data.resolve_model_data_config(network)
-    embedding = getattr(network, "patch_embed", None)
-    built_for = getattr(embedding, "img_size", None) or data["input_size"][1:]
-    convolution = first_convolution(network)
-    channels = getattr(network, "in_chans", None) or (convolution.in_channels if convolution else 3)
-    mean, std = (channel_statistics(data[key], channels) for key in ("mean", "std"))
-    size = as_size(built_for if image_size is None else image_size)
-    if getattr(network, "dynamic_img_size", False):
-        return Preprocessing(mean, std, size, multiple=network.patch_embed.feat_ratio())
-    if network.pretrained_cfg.get("fixed_input_size"):
-        return Preprocessing(mean, std, size, "stretch")
-    return Preprocessing(mean, std, size, multiple=32)
-
-
-def _guess_options(network: Any) -> dict[str, Any]:
+def _guess_options(network: Any, features: str | int | None) -> dict[str, Any]:
     """The common arguments of `timm.create_model` that change a network's trunk."""
     options: dict[str, Any] = {}
     if getattr(network, "in_chans", 3) != 3:
@@ -172,6 +131,8 @@ def _guess_options(network: Any) -> dict[str, Any]:
         options["img_size"] = list(built_for)
     if getattr(network, "dynamic_img_size", False):
         options |= {"dynamic_img_size": True, "dynamic_img_pad": getattr(embedding, "dynamic_img_pad", False)}
+    if features in HEAD_OUTPUTS:
+        options["num_classes"] = network.num_classes
     if hasattr(network, "fc_norm") and isinstance(network.global_pool, str):
         options["global_pool"] = network.global_pool
     return options

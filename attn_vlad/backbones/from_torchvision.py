@@ -10,6 +10,7 @@ from torchvision import models
 from torchvision.models import video
 
 from .base import (
+    HEAD_OUTPUTS,
     Backbone,
     ImageSize,
     Preprocessing,
@@ -49,7 +50,10 @@ _FAMILIES: dict[type, _Family] = {
 
 
 class TorchvisionBackbone(Backbone):
-    """The local descriptors of a torchvision model. `features` is None for the last ones, or a module's name."""
+    """The local descriptors of a torchvision model.
+
+    `features` is None for the last ones, a module's name, or "pre_logits" or "logits" as a 1×1 map.
+    """
 
     def __init__(
         self,
@@ -86,9 +90,10 @@ class TorchvisionBackbone(Backbone):
 
         if family.channels_last and str(features).count(".") > 1:
             raise ValueError(f"expected a whole stage of a Swin, such as 'features.5', got features={features!r}")
-        self.network = _trunk(network, family.last, features)
+        self._whole = features in HEAD_OUTPUTS
+        self.network = _classifier(network, features) if self._whole else _trunk(network, family.last, features)
         self.training = network.training
-        self._channels_last = family.channels_last
+        self._channels_last, self.fixed_size = family.channels_last, family.fixed_size
         with evaluating(self), torch.no_grad():
             self.record_shape(self(self.example()))
 
@@ -108,6 +113,8 @@ class TorchvisionBackbone(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.network(images)
+        if self._whole:
+            return output.view(*output.shape, *[1] * (images.ndim - 2))
         return output.movedim(-1, 1) if self._channels_last else output
 
 
@@ -124,6 +131,19 @@ class _InceptionInput(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         channels = zip(images.unbind(1), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, strict=True)
         return torch.stack([2 * (channel * std + mean) - 1 for channel, mean, std in channels], 1)
+
+
+def _classifier(network: Any, features: str | int | None) -> nn.Module:
+    """The whole network without its auxiliary heads, and for "pre_logits" without its last layer."""
+    for name in {"AuxLogits", "aux1", "aux2"} & set(dict(network.named_children())):
+        setattr(network, name, None)
+        network.aux_logits = False
+    if features == "pre_logits":
+        layers = [name for name, part in network.named_modules() if isinstance(part, nn.Linear)]
+        if not layers:
+            raise UnsupportedModelError(f"{type(network).__name__} has no fully connected layer")
+        network.set_submodule(layers[-1], nn.Identity())
+    return network
 
 
 def _trunk(network: Any, last: str, features: str | int | None) -> nn.Module:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .output import print_matches, print_summary, printable, progress_bar, say
+from .output import print_matches, print_scores, print_summary, printable, progress_bar, say
 
 if TYPE_CHECKING:
     from ..retrieval import Index
@@ -88,6 +88,9 @@ def index(
     device: Device = None,
     full_precision: FullPrecision = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="For a new index's k-means.")] = 0,
+    ignore_exif: Annotated[
+        bool, typer.Option("--ignore-exif", help="A new index does not turn photos upright, as hloc does not.")
+    ] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Drop missing photos even if most are missing.")] = False,
 ) -> None:
     """Index a folder. Run again, it handles only new, changed and deleted files."""
@@ -101,7 +104,12 @@ def index(
         sync.check_folder(photos)
         with (
             Index.create(
-                output, model, seed=seed, device=team.device if team else device, full_precision=full_precision
+                output,
+                model,
+                seed=seed,
+                ignore_exif=ignore_exif,
+                device=team.device if team else device,
+                full_precision=full_precision,
             ) as built,
             progress_bar("Indexing") as progress,
         ):
@@ -171,30 +179,30 @@ def evaluate(
     truth: Annotated[str, typer.Option(help="What counts as a match: utm, frames, classes, or a CSV file.")],
     tolerance: Annotated[float | None, typer.Option(min=0, help="Metres for utm (25), or frames (2).")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw recall@N to this .png, .svg or .pdf file.")] = None,
+    embedding: Annotated[
+        Path | None, typer.Option(help="With classes, draw a t-SNE of the queries to this file.")
+    ] = None,
     as_json: Json = False,
     rerank: Rerank = True,
     device: Device = None,
 ) -> None:
-    """Measure recall@N and mAP."""
+    """Measure recall@N and mAP; with classes, also how far apart the classes lie."""
     from ..data.folders import list_photos
     from ..retrieval import evaluation
 
-    _set_up(plot, ".png", ".svg", ".pdf")
-    opened = _open(index, device)
+    for picture in (plot, embedding):
+        _set_up(picture, ".png", ".svg", ".pdf")
+    if embedding is not None and truth != "classes":
+        raise ValueError("--embedding colours by class, so it needs --truth classes")
+    opened, files = _open(index, device), list_photos([queries])
+    sample = evaluation.ClassSample(len(files)) if truth == "classes" else None
     with progress_bar("Searching") as progress:
-        scores = evaluation.evaluate(opened, list_photos([queries]), truth, tolerance, rerank, progress)
-    if as_json:
-        print(json.dumps(asdict(scores)))
-    else:
-        print(
-            *(f"R@{n} {scores.recall[n - 1]:.1f}" for n in (1, 5, 10, 20)),
-            f"mAP {scores.mean_average_precision:.1f}",
-            sep="   ",
-        )
-        print(f"{scores.queries} queries, {scores.without_match} of them with no right answer in the index")
-    if plot is not None:
-        scores.plot(plot)
-        say(f"wrote {plot}")
+        scores = evaluation.evaluate(opened, files, truth, tolerance, rerank, progress, sample)
+    print_scores(scores, None if sample is None else sample.diagnose(), as_json)
+    for picture, subject in ((plot, scores), (embedding, sample)):
+        if picture is not None and subject is not None:
+            subject.plot(picture)
+            say(f"wrote {picture}")
 
 
 @app.command()
@@ -204,13 +212,50 @@ def info(index: IndexPath, as_json: Json = False) -> None:
     print(json.dumps(facts) if as_json else "\n".join(f"{name:16} {printable(value)}" for name, value in facts.items()))
 
 
-@app.command()
-def export(index: IndexPath, output: Output) -> None:
-    """Write an index's descriptors as an .h5 file for hloc."""
-    from ..retrieval.hloc import write_descriptors
+@app.command("import")
+def import_weights(
+    checkpoint: Annotated[Path, typer.Argument(help="Another project's .pth, .pth.tar or .mat file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the model.")],
+    source: Annotated[
+        str | None,
+        typer.Option(help="pytorch-netvlad, patch-netvlad, lyakaap, openibl, hloc or dvg. By default the keys tell."),
+    ] = None,
+    whitening: Annotated[Path | None, typer.Option(help="OpenIBL's separate .h5 file.")] = None,
+    image_size: Annotated[
+        tuple[int, int] | None, typer.Option(metavar="H W", help="Resize photos to this, not as the project does.")
+    ] = None,
+) -> None:
+    """Turn another project's NetVLAD into a model for `attn-vlad index --model`."""
+    from ..models import Model, import_checkpoint
 
-    _set_up(output, ".h5", ".hdf5")
-    say(f"wrote {write_descriptors(_open(index, 'cpu'), output)} descriptors to {output}")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ValueError(f"will not overwrite {output}; choose a new or empty folder")
+    model = import_checkpoint(checkpoint, source=source, whitening=whitening, image_size=image_size)
+    if not isinstance(model, Model):
+        raise ValueError(f"{checkpoint} has a pooling layer but no backbone; load it with attn_vlad.import_checkpoint")
+    model.save_pretrained(output)
+    say(f"wrote {output}, whose descriptors have {model.descriptor_size} values")
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="INDEX_OR_MODEL", help="An index, or a saved model's folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="An .onnx or .h5 file.")],
+    clips: Annotated[bool, typer.Option("--clips", help="The ONNX model takes clips and a mask of frames.")] = False,
+) -> None:
+    """Write the model as ONNX, or an index's descriptors as .h5 for hloc."""
+    from ..models import export_onnx, load_model
+    from ..retrieval.hloc import write_descriptors
+    from ..retrieval.storage import CATALOGUE
+
+    _set_up(output, ".onnx", ".h5", ".hdf5")
+    if output.suffix.lower() != ".onnx":
+        say(f"wrote {write_descriptors(_open(source, 'cpu'), output)} descriptors to {output}")
+        return
+    # An index searches with descriptors, even if its model has a classifier.
+    model = _open(source, "cpu").model.reset_head(0) if (source / CATALOGUE).exists() else load_model(source)
+    export_onnx(model, output, clips=clips, mask=clips)
+    say(f"wrote {output}; ONNX Runtime gives the same output")
 
 
 def _set_up(output: Path | None = None, *suffixes: str) -> None:

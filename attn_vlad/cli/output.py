@@ -5,11 +5,13 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..retrieval import Match, Summary
+    from ..retrieval import Diagnostics, Match, Summary
+    from ..retrieval.evaluation import Scores
 
 
 def printable(text: object) -> str:
@@ -27,7 +29,9 @@ class _Messages(logging.Handler):
 
 
 def log_to_terminal() -> None:
-    logging.getLogger("attn_vlad").handlers = [_Messages()]
+    logger = logging.getLogger("attn_vlad")
+    logger.handlers = [_Messages()]
+    logger.setLevel(logging.INFO)
 
 
 @contextmanager
@@ -65,6 +69,20 @@ def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool =
     print(printable(query))
     for rank, match in enumerate(matches, 1):
         print(f"{rank:5}  {match.score:6.3f}  {printable(match.path or match.id)}")
+
+
+def print_scores(scores: "Scores", diagnostics: "Diagnostics | None", as_json: bool) -> None:
+    figures = {} if diagnostics is None else asdict(diagnostics)
+    if as_json:
+        print(json.dumps(asdict(scores) | figures))
+        return
+    recalls = [f"R@{n} {scores.recall[n - 1]:.1f}" for n in (1, 5, 10, 20)]
+    print(*recalls, f"mAP {scores.mean_average_precision:.1f}", sep="   ")
+    print(f"{scores.queries} queries, {scores.without_match} of them with no right answer in the index")
+    titles = ("mean distance within classes", "mean distance between classes", "correlation with pixel distances")
+    for title, value in zip(titles, figures.values(), strict=False):
+        if value is not None:
+            print(f"{title} {value:.3f}")
 
 
 def print_summary(summary: "Summary", total: int) -> None:

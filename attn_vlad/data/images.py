@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from ..backbones import Preprocessing
 from ..extras import require
@@ -33,7 +35,7 @@ class PhotoError(ValueError):
 
 
 class Pixels(NamedTuple):
-    values: Tensor  # uint8 [C,H,W]
+    values: Tensor  # [C,H,W] from 0 to 255: uint8, or float32 after a resampling that keeps fractions.
     original_size: tuple[int, int]  # Width and height, upright.
 
 
@@ -41,28 +43,32 @@ def is_file(photo: object) -> bool:
     return isinstance(photo, str | os.PathLike)
 
 
+def read_photo(photo: Photo, preprocessing: Preprocessing) -> Tensor:
+    """A file or a frame as a model's input [1,C,H,W]: upright, resized and normalised as `preprocessing` says."""
+    return preprocessing.normalize(load_pixels(photo, preprocessing).values[None])
+
+
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> Pixels:
     """`photo`, resized as `preprocessing` says."""
     if isinstance(photo, str | os.PathLike):
-        image, (width, height) = read_image(Path(photo), preprocessing)
+        image, (width, height) = read_image(Path(photo).expanduser(), preprocessing)
     else:
-        image = _to_rgb(frame_to_image(photo))
+        image = _to_rgb(frame_to_image(photo, preprocessing.use_exif))
         width, height = image.size
-    rows, columns = preprocessing.size_for(height, width)
-    image = image.resize((columns, rows), Image.Resampling.BICUBIC, reducing_gap=3)
     image = image.convert("L") if len(preprocessing.mean) == 1 else image
-    return Pixels(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1), (width, height))
+    return Pixels(_resized(image, preprocessing.size_for(height, width), preprocessing.resampling), (width, height))
 
 
 def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, tuple[int, int]]:
     """The RGB image, which for a JPEG is decoded only as finely as `preprocessing` needs, and its full size."""
-    formats = (*_FORMATS, *_heif_format())
+    formats = _formats(needs_heif=path.suffix.lower() in (".heic", ".heif", ".hif"))
     try:
         with Image.open(path, formats=formats) as image:
             full = image.size
             rows, columns = preprocessing.size_for(full[1], full[0])
-            # A stretched photo may yet be turned, so both sides must suffice for either.
-            image.draft(None, (columns, rows) if preprocessing.resize == "area" else (max(rows, columns),) * 2)
+            if preprocessing.resampling == "fast":
+                # A stretched photo may yet be turned, so both sides must suffice for either.
+                image.draft(None, (max(rows, columns),) * 2 if preprocessing.resize == "stretch" else (columns, rows))
             image.load()
             upright = _upright(image) if preprocessing.use_exif else image
             return _to_rgb(upright), full if upright.size == image.size else (full[1], full[0])
@@ -72,10 +78,10 @@ def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, t
         raise PhotoError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def frame_to_image(frame: object) -> Image.Image:
+def frame_to_image(frame: object, use_exif: bool = True) -> Image.Image:
     """A frame in memory as a PIL image, or an error that says what a frame must be."""
     if isinstance(frame, Image.Image):
-        return _upright(frame)
+        return _upright(frame) if use_exif else frame
     if not isinstance(frame, np.ndarray | Tensor):
         raise TypeError(f"expected a file, a PIL image, an array or a tensor, got {type(frame).__name__}")
     valid = frame.dtype in (np.uint8, torch.uint8) and frame.ndim in (2, 3) and 0 not in frame.shape
@@ -90,9 +96,28 @@ def frame_to_image(frame: object) -> Image.Image:
 
 
 @cache
-def _heif_format() -> tuple[str]:
+def _formats(needs_heif: bool) -> tuple[str, ...]:
+    if not needs_heif and find_spec("pillow_heif") is None:
+        return _FORMATS
     require("pillow_heif", "retrieval").register_heif_opener()
-    return ("HEIF",)
+    return (*_FORMATS, "HEIF")
+
+
+def _resized(image: Image.Image, size: tuple[int, int], resampling: str) -> Tensor:
+    if resampling == "fast":
+        image = image.resize(size[::-1], Image.Resampling.BICUBIC, reducing_gap=3)
+    elif resampling == "pillow_bilinear":
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    array = np.array(image)
+    if resampling == "opencv_area":
+        array = array.astype(np.float32)
+        if array.shape[:2] != size:
+            cv2 = require("cv2", "export")
+            array = cv2.resize(array, size[::-1], interpolation=cv2.INTER_AREA)
+    pixels = torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
+    if resampling == "torch_bilinear":
+        return interpolate(pixels[None].float(), size, mode="bilinear", antialias=True)[0]
+    return pixels
 
 
 def _upright(image: Image.Image) -> Image.Image:

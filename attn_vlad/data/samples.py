@@ -1,7 +1,9 @@
 """Labelled files as tensors for training. Augmentation draws from torch's global generator."""
 
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -33,11 +35,11 @@ class Images:
         self.files, self.labels = data.files, data.labels
         size = preprocessing.size
         # Enough pixels for the smallest crop.
-        self._decoding = replace(preprocessing, size=tuple(round(side / min_crop**0.5) for side in size))
+        self._decoding = preprocessing.resized([round(side / min_crop**0.5) for side in size])
         self._grey = len(preprocessing.mean) == 1
-        self._transforms = {
+        self._transforms: dict[bool, Any] = {
             True: v2.Compose([v2.RandomResizedCrop(size, (min_crop, 1)), v2.RandomHorizontalFlip()]),
-            False: v2.Compose([v2.Resize(round(max(size) / 0.875)), v2.CenterCrop(size)]),
+            False: partial(_centre, size=list(size)),
         }
 
     def __len__(self) -> int:
@@ -49,14 +51,25 @@ class Images:
 
 
 class Clips(Images):
-    """uint8 pixels [3,T,H,W] of `frames` frames spread over each video, all cropped alike. Short videos are masked."""
+    """uint8 pixels [3,T,H,W] of `frames` frames of each video, all cropped alike. Short videos are masked.
 
-    def __init__(self, data: Labelled, preprocessing: Preprocessing, frames: int, min_crop: float = 0.35) -> None:
+    The frames are spread over the video, unless they are to be `consecutive`.
+    """
+
+    def __init__(
+        self,
+        data: Labelled,
+        preprocessing: Preprocessing,
+        frames: int,
+        min_crop: float = 0.35,
+        consecutive: bool = False,
+    ) -> None:
         super().__init__(data, preprocessing, min_crop)
-        self._frames = frames
+        self._frames, self._consecutive = frames, consecutive
 
     def load(self, index: int, augment: bool) -> Item:
-        clip = read_frames(self.files[index], self._frames, float(torch.rand(())) if augment else 0.5)
+        phase = float(torch.rand(())) if augment else 0.5
+        clip = read_frames(self.files[index], self._frames, phase, self._consecutive)
         clip = self._transforms[augment](clip).transpose(0, 1)
         return pad(clip, (0, 0, 0, 0, 0, self._frames - clip.shape[1])), torch.arange(self._frames) < clip.shape[1]
 
@@ -75,3 +88,17 @@ class Features:
         if index in self.absent:
             raise PhotoError
         return self.features[index], None if self.masks is None else self.masks[index]
+
+
+def each_readable(samples: Samples, most: int, generator: torch.Generator) -> Iterator[Item]:
+    """Up to `most` random samples, unaugmented. Broken files are left for the training loop to name."""
+    for number in torch.randperm(len(samples), generator=generator)[:most].tolist():
+        with suppress(PhotoError):
+            yield samples.load(number, False)
+
+
+def _centre(image: Any, size: list[int]) -> Any:
+    """The usual 87.5% of the largest middle part that has the proportions of `size`."""
+    height, width = v2.functional.get_size(image)
+    shorter = max(size[0] / height, size[1] / width) * min(height, width) / 0.875
+    return v2.functional.center_crop(v2.functional.resize(image, [round(shorter)]), size)

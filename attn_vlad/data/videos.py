@@ -10,20 +10,22 @@ from ..extras import require
 from .images import PhotoError
 
 
-def read_frames(path: Path, count: int, phase: float = 0.5) -> Tensor:
+def read_frames(path: Path, count: int, phase: float = 0.5, consecutive: bool = False) -> Tensor:
     """uint8 RGB frames [T,3,H,W], one from each of `count` equal parts of the video, at `phase` within the part.
 
-    A shorter video gives all its frames.
+    With `consecutive` they are one run, at `phase` within the video. A shorter video gives all its frames.
     """
-    frames, decoded = _decode(path, count, phase, None)
+    frames, decoded = _decode(path, count, phase, consecutive, None)
     if len(frames) < min(count, decoded):
-        frames, _ = _decode(path, count, phase, decoded)  # Its header overstates the length.
+        frames, _ = _decode(path, count, phase, consecutive, decoded)  # Its header overstates the length.
     if not frames:
         raise PhotoError(f"{path}: no frame of it can be decoded")
     return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
 
 
-def _decode(path: Path, count: int, phase: float, length: int | None) -> tuple[list[np.ndarray], int]:
+def _decode(
+    path: Path, count: int, phase: float, consecutive: bool, length: int | None
+) -> tuple[list[np.ndarray], int]:
     """The wanted frames, and how many were passed on the way. Seeking is not exact, so it reads in order."""
     cv2 = require("cv2", "train")
     # One thread: a loader's workers already fill the cores.
@@ -31,7 +33,8 @@ def _decode(path: Path, count: int, phase: float, length: int | None) -> tuple[l
     try:
         length = length or int(video.get(cv2.CAP_PROP_FRAME_COUNT))
         parts = min(count, length)
-        wanted = {int((part + phase) * length / parts) for part in range(parts)}
+        start = int(phase * (length - parts))
+        wanted = {start + part if consecutive else int((part + phase) * length / parts) for part in range(parts)}
         frames, decoded = list[np.ndarray](), 0
         while (length <= 0 or len(frames) < len(wanted)) and video.grab():
             if decoded in wanted and (frame := video.retrieve()[1]) is not None:

@@ -15,6 +15,7 @@ from .netvlad import VLAD, Explanation, State
 from .non_local import Affinity, NonLocalCorrelation
 from .vocabulary import principal_axes
 
+DEFAULT_BRANCHES: tuple[Affinity, ...] = ("dot", "covariance")
 _BRANCH_WEIGHTS = {"dot": 0.25, "softmax": 0.5, "covariance": 1.0}
 
 
@@ -35,8 +36,8 @@ class AttnVLAD(VLAD):
         self,
         dim: int,
         num_clusters: int = 64,
-        attention: Literal["both", "spatial", "channel"] | None = "both",
-        non_local: Affinity | Sequence[Affinity] | None = "dot",
+        attention: Literal["both", "spatial", "channel"] | None = "spatial",
+        non_local: Affinity | Sequence[Affinity] | None = DEFAULT_BRANCHES,
         *,
         non_local_dim: int | None = None,
         non_local_weight: float | Mapping[str, float] | None = None,
@@ -67,6 +68,9 @@ class AttnVLAD(VLAD):
             raise TypeError(f"expected a NetVLAD, GhostVLAD or ActionVLAD, got {type(layer).__name__}")
         upgraded = cls(layer.dim, **layer.options | options).to(layer.centroids).train(layer.training)
         upgraded.load_state_dict(upgraded.state_dict() | layer.state_dict())
+        # Without data, the centroids show best in which directions the descriptors lie.
+        centroids = layer.centroids.detach().to(ops.wide(layer.centroids.dtype))
+        upgraded._init_branches(centroids, centroids)
         return upgraded
 
     @property

@@ -1,7 +1,7 @@
 """NetVLAD, its ghost and video variants, and all that AttnVLAD shares with them."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops import reference
 from . import vocabulary
-from .inputs import Batches, Descriptors, Layout, check_count, check_layout, each_batch, flatten
+from .inputs import Batches, Descriptors, Layout, check_choice, check_count, check_layout, each_batch, flatten
+
+Order = Literal["k_major", "d_major"]
 
 
 class Explanation(NamedTuple):
@@ -49,6 +51,7 @@ class VLAD(nn.Module):
         normalize_input: L2-normalise each descriptor first.
         layout: "auto" reads [B,N,D], [B,D,H,W] and [B,D,T,H,W] by rank. "channels_first" reads any [B,D,...],
             and "channels_last" any [B,...,D].
+        order: the output lists cluster after cluster, or with "d_major" channel after channel as the original does.
         backend: "reference", "torch" (fused), "triton", or "auto".
     """
 
@@ -63,6 +66,7 @@ class VLAD(nn.Module):
         eps: float = 1e-6,
         normalize_input: bool = True,
         layout: Layout = "auto",
+        order: Order = "k_major",
         backend: ops.Backend = "auto",
     ) -> None:
         super().__init__()
@@ -70,6 +74,7 @@ class VLAD(nn.Module):
         check_count("num_clusters", num_clusters)
         check_count("num_ghosts", num_ghosts, least=0)
         check_layout(layout)
+        check_choice("order", order, get_args(Order))
         ops.check_backend(backend)
         if alpha is not None and not 0 < alpha < math.inf:
             raise ValueError(f"expected a positive, finite alpha, got {alpha}")
@@ -77,7 +82,7 @@ class VLAD(nn.Module):
             raise ValueError(f"expected an eps of at least 1e-18, whose square float32 can hold, got {eps}")
         self.dim, self.num_clusters, self.num_ghosts = int(dim), int(num_clusters), int(num_ghosts)
         self.alpha, self.eps, self.normalize_input = alpha, eps, normalize_input
-        self.layout, self.backend = layout, backend
+        self.layout, self.order, self.backend = layout, order, backend
         self.centroids = nn.Parameter(torch.empty(num_clusters, dim))
         self.assign = nn.Linear(dim, num_clusters + num_ghosts, bias=bias)
         self._set_centres(nn.functional.normalize(torch.randn(num_clusters + num_ghosts, dim)), self._fallback_alpha)
@@ -89,7 +94,7 @@ class VLAD(nn.Module):
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments that, with `dim`, build a layer like this one."""
-        names = ("num_clusters", "num_ghosts", "alpha", "eps", "normalize_input", "layout", "backend")
+        names = ("num_clusters", "num_ghosts", "alpha", "eps", "normalize_input", "layout", "order", "backend")
         return {name: getattr(self, name) for name in names} | {"bias": self.assign.bias is not None}
 
     @property
@@ -103,7 +108,7 @@ class VLAD(nn.Module):
         )
 
     def forward(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """The unit-length descriptor [B, out_features] in the dtype of x, cluster by cluster (K-major).
+        """The unit-length descriptor [B, out_features] in the dtype of x.
 
         `mask` (bool, True = use) and `weights` (one factor per position) have the shape of x without D, or a
         leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
@@ -219,7 +224,12 @@ class VLAD(nn.Module):
 
     def _finish(self, state: State, backend: str) -> Tensor:
         residuals = ops.Residuals(state.sums, state.mass, self.centroids.to(state.sums.dtype), self._tail(state))
-        return ops.normalize(residuals, self.eps, state.dtype, backend)
+        descriptor = ops.normalize(residuals, self.eps, state.dtype, backend)
+        if self.order == "k_major":
+            return descriptor
+        size = self.num_clusters * self.dim
+        columns = descriptor[:, :size].unflatten(1, (self.num_clusters, self.dim)).transpose(1, 2)
+        return torch.cat([columns.flatten(1), descriptor[:, size:]], 1)
 
     # What AttnVLAD adds.
 

@@ -89,7 +89,9 @@ class NonLocalCorrelation(nn.Module):
         """The unit vector [B, K²] or [B, d²] that stands for Z in a descriptor."""
         flat = reference.unit(correlation.flatten(1))
         if self.affinity != "covariance":
-            return reference.unit(flat * (flat.square() + _ROOT_KNEE**2).rsqrt().sqrt())
+            # In units of the knee: ONNX's optimiser takes an added 1e-8 for zero, and drops it.
+            flat = flat / _ROOT_KNEE
+            return reference.unit(flat * (flat.square() + 1).rsqrt().sqrt())
         # Two Newton-Schulz steps towards the matrix square root.
         matrix = flat.view_as(correlation)
         identity = torch.eye(self.non_local_dim, dtype=matrix.dtype, device=matrix.device)

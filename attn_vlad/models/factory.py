@@ -14,7 +14,7 @@ _CLASSIFIER_DIM = 128
 
 
 def create_model(
-    name: str,
+    name: str | Backbone,
     pool: str = "attn_vlad",
     num_classes: int = 0,
     pretrained: bool = True,
@@ -29,13 +29,14 @@ def create_model(
     """A timm or torchvision backbone under a pooling layer. Call its `init_from_data` before use.
 
     Args:
-        name: a timm name, or a torchvision one such as "r3d_18" or "torchvision/resnet18".
+        name: a timm name, or a torchvision one such as "r3d_18" or "torchvision/resnet18", or "five_conv". Or a
+            backbone, which the new model shares: a `MultiScale`, a `StackedISA`, or another model's.
         pool: "attn_vlad", "netvlad", "ghost_vlad", "action_vlad", "avg" or "gem".
         num_classes: 0 for a model that gives descriptors.
         pretrained: whether to download the backbone's weights.
         num_clusters: K, 64 by default. "avg" and "gem" ignore it.
-        features: where to pool: None for the last stage, a stage such as "layer3", or a ViT's facet, such as "value"
-            for the last block's values or "key:9".
+        features: where to pool: None for the last stage, a stage such as "layer3", a ViT's facet, such as "value"
+            for the last block's values or "key:9", or the classifier's own "pre_logits" or "logits".
         image_size: the side, or (height, width), that photos are resized to. By default the backbone's own.
         reduce_dim: the channels to project to before pooling, or 0 for no projection. By default 128 for a VLAD
             classifier, and none otherwise.
@@ -43,7 +44,15 @@ def create_model(
         pool_options: keyword arguments for the pooling layer.
     """
     check_choice("pool", pool, POOLS)
-    backbone = create_backbone(name, pretrained, features, image_size, backbone_options)
+    if not isinstance(name, Backbone):
+        backbone = create_backbone(name, pretrained, features, image_size, backbone_options)
+    elif features is not None or backbone_options is not None:
+        raise ValueError("features and backbone_options go with a backbone's name, not with a finished backbone")
+    else:
+        backbone = name
+        backbone.check_ready()
+        if image_size is not None:
+            backbone.preprocessing = backbone.preprocessing.resized(image_size)
     return _assemble(backbone, pool, num_classes, num_clusters, reduce_dim, pool_options)
 
 
@@ -63,6 +72,11 @@ def replace_pooling(
     `model` is left as it is. `num_classes` defaults to its own; see `create_model` for the other arguments.
     """
     check_choice("pool", pool, POOLS)
+    if isinstance(model, Model):
+        raise TypeError(
+            "expected a timm or torchvision model; for one of this package's, call upgrade_model(model) to keep its "
+            "vocabulary, or create_model(model.backbone, pool)"
+        )
     backbone = wrap_network(model, features, image_size)
     classes = _count_classes(model) if num_classes is None else num_classes
     return _assemble(backbone, pool, classes, num_clusters, reduce_dim, pool_options)

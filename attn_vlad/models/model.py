@@ -33,8 +33,8 @@ class Head(nn.Linear):
         super().__init__(in_features, num_classes)
         self.register_buffer("centre", torch.zeros(in_features))
 
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input - self.centre)
+    def forward(self, input: Tensor, dropout: float = 0.0) -> Tensor:
+        return super().forward(nn.functional.dropout(input - self.centre, dropout, self.training))
 
 
 class Model(nn.Module):
@@ -48,12 +48,12 @@ class Model(nn.Module):
         self, backbone: Backbone, pool: VLAD | AveragePool, num_classes: int = 0, whitening: Whitening | None = None
     ) -> None:
         super().__init__()
-        check_count("num_classes", num_classes, least=0)
         self.backbone = backbone
         self.reduce = nn.Linear(backbone.dim, pool.dim) if pool.dim != backbone.dim else None
         self.pool = pool
         self.whitening = whitening
-        self.head = Head(self.descriptor_size, num_classes) if num_classes else None
+        self.head: Head | None
+        self.reset_head(num_classes)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -70,6 +70,17 @@ class Model(nn.Module):
     @property
     def out_features(self) -> int:
         return self.num_classes or self.descriptor_size
+
+    @property
+    def has_random_centroids(self) -> bool:
+        return isinstance(self.pool, VLAD) and self.pool.has_random_centroids
+
+    def reset_head(self, num_classes: int) -> Self:
+        """Give the model a new classifier, or with 0 classes none."""
+        check_count("num_classes", num_classes, least=0)
+        like = next(self.backbone.parameters())
+        self.head = Head(self.descriptor_size, num_classes).to(like).train(self.training) if num_classes else None
+        return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[B, out_features]. For clips, `mask` [B,T] is True at the frames to use."""
@@ -91,7 +102,7 @@ class Model(nn.Module):
             features = _channels_last(self.backbone(torch.where(mask[:, None, :, None, None], x, 0)))
             if features.ndim == 3:
                 return features, None  # Tokens mix all frames, so the padding stays black frames.
-            return features, nn.functional.adaptive_max_pool1d(mask.float(), features.shape[1]) > 0
+            return features, self.backbone.frame_mask(mask, features.shape[1])
         frames = x.transpose(1, 2)
         if mask is None or (torch.compiler.is_compiling() and not self.training):
             frames = frames if mask is None else torch.where(mask[..., None, None, None], frames, 0)
@@ -107,10 +118,10 @@ class Model(nn.Module):
         pooled = self._pool(features, mask)
         return pooled if isinstance(self.pool, VLAD) or self.whitening else _unit(pooled)
 
-    def classify_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+    def classify_features(self, features: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
         """Logits from the result of `local_features`."""
         assert self.head is not None
-        return self.head(self._pool(features, mask))
+        return self.head(self._pool(features, mask), dropout)
 
     @torch.no_grad()
     def init_from_data(
@@ -120,15 +131,8 @@ class Model(nn.Module):
 
         Each batch is a tensor or a tuple such as (x, labels) or (x, mask). See `VLAD.init_from_data` for the rest.
         """
-        with evaluating(self):
-            for part in self.backbone.modules():
-                # A batch norm that has seen no data has only the batch's statistics to go by, as in training.
-                if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
-                    part.train(bool((part.running_var == 1).all()))
-            features = self._each_local_features(batches)
-            return self.init_from_local_features(
-                features, seed=seed, sharpness=sharpness, max_descriptors=max_descriptors
-            )
+        features = self.each_local_features(batches)
+        return self.init_from_local_features(features, seed=seed, sharpness=sharpness, max_descriptors=max_descriptors)
 
     @torch.no_grad()
     def init_from_local_features(
@@ -149,11 +153,27 @@ class Model(nn.Module):
                     and sum(kept.numel() for kept, _ in for_centre) < max_descriptors * self.backbone.dim
                 ):
                     for_centre.append((features, mask))
-                yield flatten(features, self.backbone.dim, "channels_last", mask).rows()
+                yield flatten(features, self.backbone.dim, "channels_last", self._kept(features, mask)).rows()
 
         self.init_from_sample(sample_rows(rows(), max_descriptors, seed), seed=seed, sharpness=sharpness)
+        return self.centre_head(for_centre)
+
+    @torch.no_grad()
+    def centre_head(self, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Self:
+        """Set the head's centre, if there is a head, from results of `local_features`."""
         if self.head is not None:
-            self.head.centre.copy_(torch.cat([self._pool(*batch) for batch in for_centre]).mean(0))
+            self.head.centre.copy_(torch.cat([self._pool(*batch) for batch in batches]).mean(0))
+        return self
+
+    @torch.no_grad()
+    def fit_whitening(self, batches: Batches, out_features: int, *, shrinkage: float | None = None) -> Self:
+        """Reduce the descriptors to `out_features` by `Whitening.fit` on those of `batches` of images or clips."""
+        if self.head is not None:
+            raise ValueError("whitening would not fit this model's head; call reset_head(0) first")
+        if self.has_random_centroids:
+            raise ValueError("this model has random centroids; call its init_from_data first")
+        pooled = (_unit(self._unwhitened(*batch)) for batch in self.each_local_features(batches))
+        self.whitening = Whitening.fit(pooled, out_features, shrinkage=shrinkage)
         return self
 
     @torch.no_grad()
@@ -179,31 +199,44 @@ class Model(nn.Module):
 
         save_model(self, folder)
 
-    def _each_local_features(self, batches: Batches) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def each_local_features(self, batches: Batches) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """`local_features` of any batches, on the model's device and in eval mode."""
         like = next(self.backbone.parameters())
-        for batch, batch_mask in each_batch(batches):
-            # In small steps, since a caller may hand over all images as one tensor.
-            steps = len(batch) // 32 + 1
-            for step, x in enumerate(batch.tensor_split(steps)):
-                x = x.to(like) if x.is_floating_point() else x
-                mask = None if batch_mask is None else batch_mask.tensor_split(steps)[step].to(like.device)
-                yield self.local_features(x, mask)
+        with evaluating(self):
+            for part in self.backbone.modules():
+                # A batch norm that has seen no data has only the batch's statistics to go by, as in training.
+                if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
+                    part.train(bool((part.running_var == 1).all()))
+            for batch, batch_mask in each_batch(batches):
+                # In small steps, since a caller may hand over all images as one tensor.
+                steps = len(batch) // 32 + 1
+                for step, x in enumerate(batch.tensor_split(steps)):
+                    x = x.to(like) if x.is_floating_point() else x
+                    mask = None if batch_mask is None else batch_mask.tensor_split(steps)[step].to(like.device)
+                    yield self.local_features(x, mask)
 
     def _pool(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        pooled = self._unwhitened(features, mask)
+        if self.whitening is None:
+            return pooled
+        return self.whitening(pooled if isinstance(self.pool, VLAD) else _unit(pooled))
+
+    def _unwhitened(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        mask = self._kept(features, mask)
         if self.reduce is not None:
             features = self.reduce(features)
         is_clip = features.ndim - self.backbone.position_axes > 2
-        if is_clip and isinstance(self.pool, NetVLAD | GhostVLAD):
-            # Over all frames at once, these two would be ActionVLAD.
-            frames = self.pool(features.flatten(0, 1), None if mask is None else mask.flatten())
-            pooled = _unit(frames.unflatten(0, features.shape[:2]).sum(1))
-        else:
-            pooled = self.pool(features, mask)
-        return (
-            pooled
-            if self.whitening is None
-            else self.whitening(pooled if isinstance(self.pool, VLAD) else _unit(pooled))
-        )
+        if not is_clip or not isinstance(self.pool, NetVLAD | GhostVLAD):
+            return self.pool(features, mask)
+        # Over all frames at once, these two would be ActionVLAD.
+        frames = self.pool(features.flatten(0, 1), None if mask is None else mask.flatten(0, 1))
+        return _unit(frames.unflatten(0, features.shape[:2]).sum(1))
+
+    def _kept(self, features: Tensor, mask: Tensor | None) -> Tensor | None:
+        """The frame mask, narrowed to the positions that the backbone finds informative."""
+        if (informative := self.backbone.informative(features)) is None:
+            return mask
+        return informative if mask is None else informative & mask[(..., *[None] * (informative.ndim - 2))]
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         channels = len(self.preprocessing.mean)

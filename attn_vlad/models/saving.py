@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..backbones import Backbone, Preprocessing, build_backbone, evaluating, wrap_network
 from ..files import PathLike, replacing
 from ..layers import Whitening
+from .ensemble import Ensemble
 from .model import POOLS, Model
 
 FORMAT, VERSION = "attn_vlad.model", 1
@@ -26,7 +27,9 @@ def save_model(model: Model, folder: PathLike) -> None:
     if (folder / CONFIG).exists() and FORMAT.encode() not in (folder / CONFIG).read_bytes():
         raise FileExistsError(f"{folder / CONFIG} belongs to something else; save the model in another folder")
     config = model_config(model)
-    if model.backbone.config_is_guessed and not _can_rebuild(model.backbone):
+    if not _can_rebuild(model.backbone):
+        if isinstance(model.backbone, Ensemble):
+            raise ValueError("a combined model cannot be saved with a member that differs from its stock version")
         config["backbone"] = config["backbone"] | {"name": None}
         warnings.warn(
             "this backbone differs from its library's stock version, so load it with "
@@ -38,7 +41,7 @@ def save_model(model: Model, folder: PathLike) -> None:
     }
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
-        config_path.write_text(json.dumps(config, indent=2, default=lambda number: number.item()) + "\n", "utf-8")
+        config_path.write_text(config_text(config), "utf-8")
         weights_path.write_bytes(save(tensors))
 
 
@@ -71,7 +74,7 @@ def model_config(model: Model) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "backbone": model.backbone.config,
+        "backbone": _backbone_config(model.backbone),
         "preprocessing": asdict(model.preprocessing),
         "pool": {"name": names[type(model.pool)], "dim": model.pool.dim, "options": options},
         "whitening": None if model.whitening is None else model.whitening.out_features,
@@ -79,10 +82,18 @@ def model_config(model: Model) -> dict[str, Any]:
     }
 
 
+def config_text(config: dict[str, Any]) -> str:
+    """Options may be NumPy's numbers."""
+    return json.dumps(config, indent=2, default=lambda number: number.item()) + "\n"
+
+
 def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Model:
-    """The model that `config` describes, with random weights."""
+    """The model that `config` describes, ready for `load_strictly`."""
     preprocessing = Preprocessing(**config["preprocessing"])
-    if network is not None:
+    backbone: Backbone
+    if config["backbone"]["kind"] == "ensemble":
+        backbone = Ensemble([build_model(member) for member in config["backbone"]["members"]])
+    elif network is not None:
         backbone = wrap_network(network, config["backbone"]["features"], list(preprocessing.size))
     elif config["backbone"]["name"] is None:
         raise ValueError("this model has a customised backbone: pass it as load_model(folder, network=...)")
@@ -90,7 +101,9 @@ def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Mod
         backbone = build_backbone(config["backbone"], list(preprocessing.size))
     backbone.preprocessing = preprocessing
     pool = POOLS[config["pool"]["name"]](config["pool"]["dim"], **config["pool"]["options"])
-    whitening = Whitening(pool.out_features, config["whitening"]) if config["whitening"] else None
+    whitening = None
+    if size := config["whitening"]:
+        whitening = Whitening.from_weights(torch.empty(size, pool.out_features), torch.empty(size))
     return Model(backbone, pool, config["num_classes"], whitening)
 
 
@@ -103,6 +116,12 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: str) ->
     # Buffers that are not stored, such as attention masks, follow the weights.
     if len(dtypes := {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}) == 1:
         module.to(dtypes.pop())
+
+
+def _backbone_config(backbone: Backbone) -> dict[str, Any]:
+    if isinstance(backbone, Ensemble):
+        return {"kind": "ensemble", "members": [model_config(member) for member in backbone.parts()]}
+    return backbone.config
 
 
 def _locate(source: PathLike) -> Path:
@@ -137,6 +156,10 @@ def _read_config(path: Path) -> dict[str, Any]:
 @torch.no_grad()
 def _can_rebuild(backbone: Backbone) -> bool:
     """Whether `backbone.config` gives a network that, with the same weights, computes the same."""
+    if isinstance(backbone, Ensemble):
+        return all(_can_rebuild(member.backbone) for member in backbone.parts())
+    if not backbone.config_is_guessed:
+        return True
     example = backbone.example()
     try:
         with torch.random.fork_rng(devices=[]):

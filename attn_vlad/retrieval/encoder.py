@@ -27,6 +27,8 @@ DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
 CHUNK = 32
 # Nearly hard assignments retrieve a little better than the textbook α.
 SHARPNESS = 4.0
+# Of one batch. Some imported models take photos at their full size.
+_BATCH_VALUES = 32 * 3 * 512 * 512
 
 
 class Encoded(NamedTuple):
@@ -44,10 +46,6 @@ def retrieval_model(name: str = DEFAULT_MODEL) -> Model:
     is_dino = name.startswith("vit_") and "dinov" in name
     options: dict = {"features": "value", "image_size": 296} if is_dino else {}
     return create_model(name, num_clusters=32, attention=None, non_local="softmax", **options).eval()
-
-
-def needs_vocabulary(model: Model) -> bool:
-    return isinstance(model.pool, VLAD) and model.pool.has_random_centroids
 
 
 def pooling_of(model: Model) -> nn.Module:
@@ -82,7 +80,7 @@ class Encoder:
     """Takes over `model`. Its backbone runs in bfloat16 where the hardware has that, unless `full_precision`."""
 
     def __init__(self, model: Model, device: torch.device, full_precision: bool = False) -> None:
-        self.fits_vocabulary = needs_vocabulary(model)
+        self.fits_vocabulary = model.has_random_centroids
         self.device = device
         self.dtype = torch.bfloat16 if not full_precision and has_bfloat16(device) else torch.float32
         self.model = model.eval().to(device, torch.float32)
@@ -164,7 +162,8 @@ class Encoder:
         for index, item in enumerate(items):
             groups[item.shape].append(index)
         for group in groups.values():
-            for batch in chunks(group, self._batch):
+            size = min(self._batch, max(1, _BATCH_VALUES // items[group[0]].numel()))
+            for batch in chunks(group, size):
                 stacked = torch.stack([items[index] for index in batch]).to(self.device)
                 results.update(zip(batch, function(stacked), strict=True))
         return [results[index] for index in range(len(items))]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ..backbones import Preprocessing
 from ..data.folders import report_skipped
-from ..data.images import PhotoError
+from ..data.images import PhotoError, load_pixels
 from ..extras import require
-from . import truth
+from . import diagnostics, truth
 from .index import Index
 from .searcher import SHORTLIST
 from .writer import Progress
@@ -39,6 +42,32 @@ class Scores:
         figure.savefig(path, dpi=150)
 
 
+class ClassSample:
+    """The descriptors, folder names and thumbnails of as many of `count` queries as the diagnostics use."""
+
+    _THUMBNAIL = Preprocessing((0,) * 3, (1,) * 3, (32, 32), "stretch")
+
+    def __init__(self, count: int) -> None:
+        self._wanted = set(diagnostics.sample_places(count).tolist())
+        self._descriptors, self._pixels, self._labels = list[Tensor](), list[Tensor](), list[str]()
+
+    def offer(self, place: int, file: Path, descriptor: Tensor) -> None:
+        if place in self._wanted:
+            self._descriptors.append(descriptor)
+            self._pixels.append(load_pixels(file, self._THUMBNAIL).values)
+            self._labels.append(file.absolute().parent.name)
+
+    def diagnose(self) -> diagnostics.Diagnostics:
+        if len(self._labels) < 2:
+            return diagnostics.Diagnostics(None, None, None)
+        return diagnostics.diagnose(torch.stack(self._descriptors), self._labels, torch.stack(self._pixels))
+
+    def plot(self, path: Path) -> None:
+        if len(self._labels) < 2:
+            raise ValueError("expected at least two readable queries for an embedding")
+        diagnostics.plot_embedding(torch.stack(self._descriptors), self._labels, path)
+
+
 def evaluate(
     index: Index,
     queries: Sequence[Path],
@@ -46,10 +75,11 @@ def evaluate(
     tolerance: float | None = None,
     rerank: bool = True,
     progress: Progress | None = None,
+    sample: ClassSample | None = None,
 ) -> Scores:
     """`rule` is "utm" (25 m by default), "frames" (2 by default), "classes" or the path of a CSV file.
 
-    A query that is itself in the index is left out of its own ranking.
+    A query that is itself in the index is left out of its own ranking. `sample` collects the queries' descriptors.
     """
     photos = list(index)
     if not photos:
@@ -77,6 +107,8 @@ def evaluate(
     for done, answer in enumerate(index.searcher.answer(queries, DEPTH + 1, SHORTLIST if rerank else 0)):
         if isinstance(answer, PhotoError):
             report_skipped(answer)
+        elif sample is not None:
+            sample.offer(done, queries[done], answer.query.descriptor)
         ranking = np.array(
             [] if isinstance(answer, PhotoError) else [place_of_id.get(m.id, -2) for m in answer.matches]
         )

@@ -57,16 +57,20 @@ class Index:
         model: storage.ModelSource = None,
         *,
         seed: int = 0,
+        ignore_exif: bool = False,
         device: Device = None,
         full_precision: bool = False,
     ) -> Self:
         """An empty index at `path`, or the one that is there already.
 
         `model` is a backbone's name, a saved model's folder or Hub name, or a `Model`; by default DINOv2-S. Unless
-        it has a vocabulary, the index fits one to its photos by k-means with `seed`.
+        it has a vocabulary, the index fits one to its photos by k-means with `seed`. `ignore_exif` takes all photos and
+        queries as they are stored, without turning them upright.
         """
         device = choose_device(device)
-        return cls(storage.open_or_create(Path(path).expanduser().resolve(), model, seed), device, full_precision)
+        return cls(
+            storage.open_or_create(Path(path).expanduser().resolve(), model, seed, ignore_exif), device, full_precision
+        )
 
     @classmethod
     def build(

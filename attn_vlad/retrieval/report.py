@@ -56,7 +56,10 @@ def descriptor_shares(model: Model, features: Tensor, other: Tensor) -> Tensor:
         explained = pool.explain(x)
         x = x if explained.channel_gate is None else x * explained.channel_gate
         x, assignments = (unit(x) if pool.normalize_input else x).flatten(0, 2), explained.assignments.flatten(0, 2)
-        own_rows, other_rows = (v[: pool.centroids.numel()].view_as(pool.centroids) for v in (own, other))
+        own_rows, other_rows = (
+            v.view_as(pool.centroids) if pool.order == "k_major" else v.view(pool.dim, -1).T
+            for v in (own[: pool.centroids.numel()], other[: pool.centroids.numel()])
+        )
         residuals = assignments.T @ x - assignments.sum(0)[:, None] * pool.centroids
         targets = other_rows * (own_rows.norm(dim=1) / residuals.norm(dim=1).clamp_min(1e-12))[:, None]
         shares = (assignments * (x @ targets.T - (pool.centroids * targets).sum(1))).sum(1).view_as(shares)
@@ -98,7 +101,7 @@ class _Page:
     def _shares(self, answer: Answer, features: Tensor, row: int) -> np.ndarray:
         other = self._catalogue.descriptors([row])[0].to(features.device)
         shares = descriptor_shares(self._encoder.model, features, other).cpu()
-        if not self._rerank:
+        if not self._rerank or shares.numel() == 1:
             return shares.numpy()
         local = matching.patch_evidence(*map(matching.prepare, (answer.query.patches, self._catalogue.patches(row))))
         on_grid = (

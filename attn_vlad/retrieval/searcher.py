@@ -114,6 +114,8 @@ class Searcher:
     @torch.no_grad()
     def _rerank(self, packed: bytes, neighbours: Neighbours, shortlist: int) -> Neighbours:
         query = matching.prepare(packed)
+        if query.shape[:2] == (1, 1):  # A model such as a combined one has no patches to compare.
+            return neighbours
         head = [
             (row, matching.combine(similarity, matching.patch_evidence(query, self._patches(row))))
             for row, similarity in neighbours[:shortlist]

@@ -1,10 +1,12 @@
 """The index's folder: creating it safely, its lock, and the model in it."""
 
+import copy
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,9 +15,9 @@ from filelock import FileLock, Timeout
 from ..extras import require
 from ..files import PathLike, replacing
 from ..models import Model, load_model
-from ..models.saving import model_config
+from ..models.saving import config_text, model_config
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
-from .encoder import DEFAULT_MODEL, needs_vocabulary, retrieval_model
+from .encoder import DEFAULT_MODEL, retrieval_model
 
 CATALOGUE, NETWORK, LOCK, COMPRESSED = "catalogue.sqlite", "network", "attn_vlad.lock", "search.cache"
 
@@ -28,7 +30,7 @@ def open_catalogue(path: Path) -> Catalogue:
     return Catalogue(path / CATALOGUE)
 
 
-def open_or_create(path: Path, source: ModelSource, seed: int) -> Catalogue:
+def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool) -> Catalogue:
     """The index at `path`, which must use `source` if that is given; or a new, empty one."""
     if (path / CATALOGUE).exists():
         catalogue = open_catalogue(path)
@@ -36,16 +38,18 @@ def open_or_create(path: Path, source: ModelSource, seed: int) -> Catalogue:
         if _is_backbone_name(source):
             same = source == recorded
         else:
-            same = source is None or fingerprint(_resolve(source)) == catalogue.setting("fingerprint")
+            same = source is None or _is_model_of(catalogue, _resolve(source, ignore_exif))
         if not same:
             raise ValueError(f"the index {path} was built with another model ({recorded}); build a new one elsewhere")
+        if ignore_exif and load_network(catalogue).preprocessing.use_exif:
+            raise ValueError(f"the index {path} turns its photos by their EXIF tag; build a new one elsewhere")
         return catalogue
 
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
     if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
     require("faiss", "retrieval")  # Now, not after hours of indexing.
-    model = _resolve(source)
+    model = _resolve(source, ignore_exif)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")
     staging = path if path.exists() else path.with_name(f".{path.name}.partial")
@@ -89,8 +93,8 @@ def load_network(catalogue: Catalogue) -> Model:
 
 def fingerprint(model: Model) -> str:
     """A hash of the weights and of the pre-processing's numbers."""
-    preprocessing = model_config(model)["preprocessing"]
-    digest = hashlib.sha256(json.dumps([preprocessing[key] for key in ("mean", "std", "size")]).encode())
+    rule = model.preprocessing
+    digest = hashlib.sha256(json.dumps([rule.mean, rule.std, rule.size]).encode())
     for _, tensor in sorted(model.state_dict().items()):
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -121,6 +125,13 @@ def record_folder(catalogue: Catalogue, folder: Path) -> None:
     catalogue.set(folder=to_key(str(folder)), folder_from_index=to_key(relative.as_posix()))
 
 
+def _is_model_of(catalogue: Catalogue, model: Model) -> bool:
+    """The same weights may sit under other options, such as another resizing."""
+    if fingerprint(model) != catalogue.setting("fingerprint"):
+        return False
+    return config_text(model_config(model)) == config_text(model_config(load_network(catalogue)))
+
+
 def _is_backbone_name(source: ModelSource) -> bool:
     """A name such as "resnet18" or "torchvision/resnet18", as opposed to a saved model's folder or Hub name."""
     if not isinstance(source, str) or Path(source).expanduser().is_dir():
@@ -128,12 +139,16 @@ def _is_backbone_name(source: ModelSource) -> bool:
     return "/" not in source or source.startswith(("torchvision/", "hf-hub:"))
 
 
-def _resolve(source: ModelSource) -> Model:
+def _resolve(source: ModelSource, ignore_exif: bool) -> Model:
     if isinstance(source, Model):
-        return source
-    if source is None or _is_backbone_name(source):
-        return retrieval_model(str(source or DEFAULT_MODEL))
-    return load_model(source)
+        model = copy.deepcopy(source) if ignore_exif else source
+    elif source is None or _is_backbone_name(source):
+        model = retrieval_model(str(source or DEFAULT_MODEL))
+    else:
+        model = load_model(source)
+    if ignore_exif:
+        model.backbone.preprocessing = replace(model.preprocessing, use_exif=False)
+    return model
 
 
 def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
@@ -147,7 +162,7 @@ def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
         "seed": seed,
         "count": 0,
         "generation": 0,
-        "fitted_on": 0 if needs_vocabulary(model) else None,
+        "fitted_on": 0 if model.has_random_centroids else None,
     }
     with replacing(folder / CATALOGUE) as partial:
         Catalogue.create(partial, settings)

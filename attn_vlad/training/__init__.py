@@ -6,6 +6,17 @@ require("accelerate", "train")
 
 from .loop import train  # noqa: E402
 from .objectives import Classification, MetricLearning, Objective  # noqa: E402
+from .pretext import MixedRotations, Pretext, Rotation, RotationAndColour  # noqa: E402
 from .recipe import Recipe  # noqa: E402
 
-__all__ = ["Classification", "MetricLearning", "Objective", "Recipe", "train"]
+__all__ = [
+    "Classification",
+    "MetricLearning",
+    "MixedRotations",
+    "Objective",
+    "Pretext",
+    "Recipe",
+    "Rotation",
+    "RotationAndColour",
+    "train",
+]

@@ -1,7 +1,7 @@
 """Loading batches so that their content depends on neither the number of processes nor where a run was resumed."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,7 +30,8 @@ def mix(*numbers: int) -> int:
 
 class Loader:
     def __init__(self, samples: Samples, accelerator: Accelerator, workers: int) -> None:
-        self.samples, self._accelerator = samples, accelerator
+        self.samples, self.accelerator = samples, accelerator
+        self.labels = samples.labels.to(accelerator.device)
         self.broken: set[str] = set()
         # A model on the CPU uses every core itself.
         busy = torch.get_num_threads() if accelerator.device.type == "cpu" else 1
@@ -39,17 +40,30 @@ class Loader:
         self._filler = _first_readable(samples)
         self.has_clips = self._filler[1] is not None
 
+    def gather(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """All processes' values and sample numbers, without filler. This process's values keep their gradient."""
+        parts = list(self.accelerator.gather(values.detach().contiguous()).chunk(self.accelerator.num_processes))
+        parts[self.accelerator.process_index] = values
+        numbers = self.accelerator.gather(batch.numbers)
+        return torch.cat(parts)[numbers >= 0], numbers[numbers >= 0]
+
+    def alter(self, batch: Batch, change: Callable[[Tensor], tuple[Tensor, Tensor]]) -> tuple[Batch, Tensor]:
+        """This process's share of what `change` makes of the whole batch, and the second result of `change`."""
+        x, real = self.accelerator.gather(batch.x), self.accelerator.gather(batch.numbers) >= 0
+        x[real], result = change(x[real])
+        return batch._replace(x=x.chunk(self.accelerator.num_processes)[self.accelerator.process_index]), result
+
     def in_order(self, size: int) -> Iterator[Batch]:
         """Every sample once, unaugmented."""
         return self.load(torch.arange(len(self.samples)).split(size))
 
     def load(self, batches: Sequence[Tensor], seed: int | None = None, shared: bool = True) -> Iterator[Batch]:
         """This process's share of each batch, or all of it unless `shared`; augmented if there is a `seed`."""
-        rank, count = (self._accelerator.process_index, self._accelerator.num_processes) if shared else (0, 1)
+        rank, count = (self.accelerator.process_index, self.accelerator.num_processes) if shared else (0, 1)
         shares = [
             torch.cat([batch, batch.new_full((-len(batch) % count,), -1)]).chunk(count)[rank] for batch in batches
         ]
-        device = self._accelerator.device
+        device = self.accelerator.device
         loader = DataLoader(
             _Shares(self.samples, shares, seed, self._filler),
             batch_size=None,

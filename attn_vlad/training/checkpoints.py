@@ -46,12 +46,10 @@ def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
     if header["version"] != str(VERSION):
         raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade attn_vlad")
     state, expected = json.loads(header["state"]), json.loads(json.dumps(run))
-    for name, value in state["run"].items():
-        if expected.get(name, value) != value:
-            raise ValueError(
-                f"{path} is of a run with {name}={value}, not {expected[name]}; repeat its settings to resume it, "
-                "or choose another output folder"
-            )
+    if difference := _difference(state["run"], expected):
+        raise ValueError(
+            f"{path} is of a run with {difference}; repeat its settings to resume it, or choose another output folder"
+        )
     checkpoint = Checkpoint(state["epoch"], state["step"], {}, {}, state["scaler"])
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")
@@ -61,3 +59,15 @@ def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
             number, _, name = name.partition("/")
             checkpoint.optimizer.setdefault(int(number), {})[name] = tensor
     return checkpoint
+
+
+def _difference(stored: dict[str, Any], current: dict[str, Any]) -> str | None:
+    """The first setting that differs, at any depth. Settings that were added since it was stored do not count."""
+    for name, value in stored.items():
+        now = current.get(name, value)
+        if isinstance(value, dict) and isinstance(now, dict):
+            if inner := _difference(value, now):
+                return f"{name}.{inner}"
+        elif now != value:
+            return f"{name}={value}, not {now}"
+    return None

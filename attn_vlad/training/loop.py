@@ -3,8 +3,8 @@
 import time
 import zlib
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from ..data.samples import Features, Samples
 from ..files import PathLike
-from ..layers import VLAD
 from ..models import Model
 from ..models.saving import model_config
-from ..ops import has_bfloat16
 from .batches import Batch, Loader, mix
+from .caching import cached
 from .checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from .initialization import initialize
 from .objectives import Objective
+from .pretext import Pretext
 from .recipe import Recipe
 from .reporting import Reporter
-from .stages import Stage, set_rates
+from .stages import Stage, precision, set_rates
 
 CHECKPOINT, MODEL = "checkpoint.safetensors", "model"
-_INITIAL_IMAGES, _INITIAL_CLIPS = 512, 128
 _MAX_GRADIENT_NORM = 5.0
 
 
@@ -61,15 +61,13 @@ class _Run:
     ) -> None:
         if isinstance(training, Features) and recipe.epochs:
             raise ValueError(f"cached features cannot train the backbone: expected epochs=0, got {recipe.epochs}")
-        gpu = torch.cuda.is_available()
-        half = "bf16" if has_bfloat16(torch.device("cuda" if gpu else "cpu")) else "fp16" if gpu else "no"
-        self.accelerator = Accelerator(cpu=not gpu, mixed_precision=half if recipe.mixed_precision else "no")
-        self.model, self.objective, self.output, self.recipe = (
-            model.to(self.accelerator.device),
-            objective,
-            output,
-            recipe,
-        )
+        if isinstance(training, Features) and isinstance(objective, Pretext):
+            raise ValueError("a self-supervised objective alters pixels: expected images, got cached features")
+        # Precision is left to `Stage`: accelerate would fix it for the rest of the process.
+        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+        device = self.accelerator.device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision(recipe, device) == torch.float16)
+        self.model, self.objective, self.output, self.recipe = model.to(device), objective, output, recipe
         self.loaders = [Loader(samples, self.accelerator, recipe.workers) for samples in (training, validation)]
         self.trainable = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
         incidental = ("workers", "checkpoint_minutes")
@@ -81,7 +79,10 @@ class _Run:
     def train(self) -> dict[str, float]:
         recipe, metrics = self.recipe, None
         if self.resumed is None:
-            self._initialise()
+            if self.accelerator.is_main_process:
+                self.reporter.say("initialising from the training data")
+                initialize(self.model, self.loaders[0], recipe)
+            broadcast(list(self.model.state_dict().values()))
             if self.output is not None and self.model.head is None:
                 self._report(0, self._validate(Stage(self.model, recipe, True), self.loaders[1]))
         first = 0 if self.resumed is None else self.resumed.epoch
@@ -114,21 +115,6 @@ class _Run:
             self.model.load_state_dict(checkpoint.model)
         return checkpoint
 
-    def _initialise(self) -> None:
-        """The first process fits the vocabulary, unless the model has one, and all start from its weights."""
-        model, recipe, loader = self.model, self.recipe, self.loaders[0]
-        if self.accelerator.is_main_process and (not isinstance(model.pool, VLAD) or model.pool.has_random_centroids):
-            self.reporter.say("initialising from the training data")
-            order = torch.randperm(len(loader.samples), generator=torch.Generator().manual_seed(recipe.seed))
-            order = order[: _INITIAL_CLIPS if loader.has_clips else _INITIAL_IMAGES]
-            batches = loader.load(order.tensor_split(-(-len(order) // recipe.batch_size)), shared=False)
-            options: dict[str, Any] = {"seed": recipe.seed, "sharpness": recipe.sharpness}
-            if isinstance(loader.samples, Features):
-                model.init_from_local_features(((batch.x.float(), batch.mask) for batch in batches), **options)
-            else:
-                model.init_from_data(((model.preprocessing.normalize(b.x), b.mask) for b in batches), **options)
-        broadcast(list(model.state_dict().values()))
-
     def _stage(self, frozen: bool, epochs: range, first: int) -> dict[str, float]:
         accelerator, recipe = self.accelerator, self.recipe
         for parameter in self.trainable:
@@ -136,15 +122,16 @@ class _Run:
         if not frozen and not recipe.freeze_batch_norm and accelerator.num_processes > 1 and torch.cuda.is_available():
             nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
         stage = Stage(self.model, recipe, frozen)
-        training, validation = self._cached(stage) if frozen else self.loaders
+        may_cache = frozen and not isinstance(self.objective, Pretext)
+        training, validation = cached(self.loaders, stage, self.reporter) if may_cache else self.loaders
         optimizer, skip = stage.optimizer(), 0
         if self.resumed is not None and self.resumed.epoch == first and (first > epochs.start or self.resumed.step):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": self.resumed.optimizer})
             skip = self.resumed.step
-        if self.resumed is not None and self.resumed.scaler and accelerator.scaler is not None:
-            accelerator.scaler.load_state_dict(self.resumed.scaler)
+        if self.resumed is not None and self.resumed.scaler:
+            self.scaler.load_state_dict(self.resumed.scaler)
         self.resumed = None
-        prepared, optimizer = accelerator.prepare(stage, optimizer)
+        prepared = accelerator.prepare(stage)
 
         for epoch in range(first, epochs.stop):
             started = time.monotonic()
@@ -176,7 +163,7 @@ class _Run:
     ) -> dict[str, float]:
         accelerator, labels, seed = self.accelerator, loader.samples.labels, mix(self.recipe.seed, epoch)
         batches = self.objective.batches(labels, self.recipe.batch_size, torch.Generator().manual_seed(seed))
-        labels, total = labels.to(accelerator.device), torch.zeros((), device=accelerator.device)
+        total = torch.zeros((), device=accelerator.device)
         started = saved = ready = time.monotonic()
         waited = 0.0
         steps = self.reporter.track(loader.load(batches[skip:], seed), len(batches) - skip, f"epoch {epoch + 1}")
@@ -184,12 +171,14 @@ class _Run:
             waited += time.monotonic() - ready
             torch.manual_seed(mix(seed, step, accelerator.process_index))  # For dropout.
             set_rates(optimizer, (epoch - epochs.start) * len(batches) + step, len(epochs) * len(batches))
-            outputs, numbers = self._gather(prepared(batch.x, batch.mask), batch)
-            loss = self.objective.loss(outputs, labels[numbers]) if len(numbers) else outputs.sum()
+            outputs, targets, _ = self._predict(prepared, loader, batch, mix(seed, step))
+            loss = self.objective.loss(outputs, targets) if len(targets) else outputs.sum()
             # Each process holds one part of the gradient, and DDP averages where it should add.
-            accelerator.backward(loss * accelerator.num_processes)
-            accelerator.clip_grad_norm_(prepared.parameters(), _MAX_GRADIENT_NORM)
-            optimizer.step()
+            self.scaler.scale(loss * accelerator.num_processes).backward()
+            self.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(prepared.parameters(), _MAX_GRADIENT_NORM)
+            self.scaler.step(optimizer)
+            self.scaler.update()
             optimizer.zero_grad()
             total += loss.detach()
             if (ready := time.monotonic()) - saved > 60 * self.recipe.checkpoint_minutes and step + 1 < len(batches):
@@ -202,60 +191,28 @@ class _Run:
             "share of time loading": waited / (time.monotonic() - started),
         }
 
-    def _gather(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """All processes' values and sample numbers, without filler. This process's values keep their gradient."""
-        parts = list(self.accelerator.gather(values.detach().contiguous()).chunk(self.accelerator.num_processes))
-        parts[self.accelerator.process_index] = values
-        numbers = self.accelerator.gather(batch.numbers)
-        return torch.cat(parts)[numbers >= 0], numbers[numbers >= 0]
+    def _predict(self, module: nn.Module, loader: Loader, batch: Batch, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, targets and sample numbers of the whole batch, from all processes."""
+        targets = None
+        if isinstance(self.objective, Pretext):
+            pose = partial(self.objective.pose, generator=torch.Generator().manual_seed(seed))
+            batch, targets = loader.alter(batch, pose)
+        outputs, numbers = loader.gather(module(batch.x, batch.mask).float(), batch)
+        return outputs, loader.labels[numbers] if targets is None else targets, numbers
 
     @torch.no_grad()
     def _validate(self, stage: Stage, loader: Loader) -> dict[str, float]:
         stage.eval()
-        with self.accelerator.autocast():
-            results = [
-                [part.cpu() for part in self._gather(stage(batch.x, batch.mask).float(), batch)]
-                for batch in loader.in_order(self.recipe.batch_size)
-            ]
-        outputs, numbers = map(torch.cat, zip(*results, strict=True))
-        return self.objective.metrics(outputs, loader.samples.labels[numbers], numbers)
-
-    @torch.no_grad()
-    def _cached(self, stage: Stage) -> list[Loader]:
-        """Loaders of the frozen backbone's features if those fit in memory, else of the samples themselves."""
-        if isinstance(self.loaders[0].samples, Features):
-            return self.loaders
-        stage.eval()
-        with self.accelerator.autocast():
-            probe = next(self.loaders[0].in_order(1))
-            features, mask = stage.local_features(probe.x, probe.mask)
-            if features.nbytes * sum(len(loader.samples) for loader in self.loaders) > 1e9 * self.recipe.cache_gb:
-                return self.loaders
-            return [self._cache(stage, loader, features, mask) for loader in self.loaders]
-
-    def _cache(self, stage: Stage, loader: Loader, like: Tensor, like_mask: Tensor | None) -> Loader:
-        count = len(loader.samples)
-        cache = Features(
-            torch.empty(count, *like.shape[1:], dtype=like.dtype),
-            None if like_mask is None else torch.empty(count, like_mask.shape[1], dtype=torch.bool),
-            loader.samples.labels,
-        )
-        cache.absent = set(range(count))
-        size = self.recipe.batch_size
-        for batch in self.reporter.track(loader.in_order(size), -(-count // size), "caching features"):
-            for target, values in zip(
-                (cache.features, cache.masks), stage.local_features(batch.x, batch.mask), strict=True
-            ):
-                if target is not None and values is not None:
-                    values, numbers = self._gather(values, batch)
-                    target[numbers.cpu()] = values.cpu()
-                    cache.absent -= set(numbers.tolist())
-        return Loader(cache, self.accelerator, 0)
+        results = [
+            [part.cpu() for part in self._predict(stage, loader, batch, step)]
+            for step, batch in enumerate(loader.in_order(self.recipe.batch_size))
+        ]
+        return self.objective.metrics(*map(torch.cat, zip(*results, strict=True)))
 
     def _save(self, optimizer: torch.optim.Optimizer, epoch: int, step: int) -> None:
         if self.output is not None and self.accelerator.is_main_process:
-            weights, scaler = self.model.state_dict(), self.accelerator.scaler
+            weights, scaler = self.model.state_dict(), self.scaler.state_dict() or None
             if not all(tensor.isfinite().all() for tensor in self.model.parameters()):
                 raise FloatingPointError("the weights are no longer finite; the last checkpoint is kept")
-            state = Checkpoint(epoch, step, weights, optimizer.state_dict()["state"], scaler and scaler.state_dict())
+            state = Checkpoint(epoch, step, weights, optimizer.state_dict()["state"], scaler)
             save_checkpoint(self.output / CHECKPOINT, state, self.settings)

@@ -27,8 +27,7 @@ class Classification:
         self.label_smoothing = label_smoothing
 
     def batches(self, labels: Tensor, size: int, generator: torch.Generator) -> list[Tensor]:
-        # Of nearly equal size: a last batch of one would be a noisy step, and break batch norm.
-        return list(torch.randperm(len(labels), generator=generator).tensor_split(-(-len(labels) // size)))
+        return shuffled_batches(len(labels), size, generator)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(outputs, labels, label_smoothing=self.label_smoothing)
@@ -89,6 +88,11 @@ class MetricLearning:
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
         return (self._points(first)[:, None] - self._points(second)).norm(dim=2)
+
+
+def shuffled_batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
+    """Of nearly equal size: a last batch of one would be a noisy step, and break batch norm."""
+    return list(torch.randperm(count, generator=generator).tensor_split(-(-count // size)))
 
 
 def _hit_rates(prefix: str, hits: Tensor) -> dict[str, float]:

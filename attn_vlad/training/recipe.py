@@ -15,9 +15,11 @@ class Recipe:
     frozen_epochs: int = _option(5, "epochs with the backbone frozen")
     epochs: int = _option(15, "epochs after those, with the backbone training too")
     batch_size: int = _option(64, "samples per step, over all processes together")
-    backbone_lr: float = _option(1e-4, "learning rate of the backbone")
-    pool_lr: float = _option(1e-2, "learning rate of the centroids and the assignment")
-    head_lr: float = _option(1e-3, "learning rate of the head, the reduction, the gates and the non-local branch")
+    backbone_lr: float = _option(1e-4, "learning rate of the backbone and of any whitening")
+    pool_lr: float = _option(1e-2, "learning rate of the reduction, the centroids and the assignment")
+    gate_lr: float = _option(1e-3, "learning rate of the gates and the non-local branches")
+    head_lr: float = _option(1e-2, "learning rate of the head")
+    dropout: float = _option(0.0, "on the pooled vector, before the head")
     weight_decay: float = _option(0.05, "on the backbone's and the head's matrices")
     sharpness: float = _option(0.25, "factor on the textbook α at initialisation")
     freeze_batch_norm: bool = _option(True, "keep the backbone's batch statistics while it trains")
@@ -31,5 +33,7 @@ class Recipe:
         for name, value in vars(self).items():
             if not value >= (name == "batch_size"):
                 raise ValueError(f"expected {name} of at least {int(name == 'batch_size')}, got {value}")
+        if self.dropout >= 1:
+            raise ValueError(f"expected a dropout under 1, got {self.dropout}")
         if not self.frozen_epochs + self.epochs:
             raise ValueError("expected at least one epoch, got none")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import Model
+from ..ops import has_bfloat16
 from .recipe import Recipe
 
 _WARM_UP = 0.05
@@ -17,23 +18,26 @@ class Stage(nn.Module):
 
     def __init__(self, model: Model, recipe: Recipe, frozen: bool) -> None:
         super().__init__()
-        self.model, self._recipe, self._frozen = model, recipe, frozen
+        self.model, self.recipe, self._frozen = model, recipe, frozen
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         features, mask = (x, mask) if x.is_floating_point() else self.local_features(x, mask)
-        if self.model.head is None:
-            return self.model.describe_features(features.float(), mask)
-        return self.model.classify_features(features.float(), mask)
+        with self._autocast(x.device):
+            if self.model.head is None:
+                return self.model.describe_features(features.float(), mask)
+            return self.model.classify_features(features.float(), mask, self.recipe.dropout)
 
     def local_features(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         x = self.model.preprocessing.normalize(pixels)
-        return self.model.local_features(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, mask)
+        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+        with self._autocast(x.device):
+            return self.model.local_features(x, mask)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self._frozen:
             self.model.backbone.eval()
-        elif self._recipe.freeze_batch_norm:
+        elif self.recipe.freeze_batch_norm:
             for part in self.model.backbone.modules():
                 if isinstance(part, nn.modules.batchnorm._BatchNorm):
                     part.eval()
@@ -43,11 +47,9 @@ class Stage(nn.Module):
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
-                part, recipe = name.partition(".")[0], self._recipe
-                is_vocabulary = name.startswith(("pool.centroids", "pool.assign."))
-                rate = recipe.backbone_lr if part == "backbone" else recipe.pool_lr if is_vocabulary else recipe.head_lr
-                decays = parameter.ndim > 1 and part in ("backbone", "head")
-                groups.setdefault((rate, recipe.weight_decay * decays), []).append(parameter)
+                part = name.partition(".")[0]
+                decay = self.recipe.weight_decay * (parameter.ndim > 1 and part in ("backbone", "head"))
+                groups.setdefault((self._rate(name), decay), []).append(parameter)
         if not groups:
             raise ValueError("this stage has nothing to train; with average pooling and no head, set frozen_epochs=0")
         return torch.optim.AdamW(
@@ -57,6 +59,24 @@ class Stage(nn.Module):
             ],
             fused=True,
         )
+
+    def _autocast(self, device: torch.device) -> torch.autocast:
+        dtype = precision(self.recipe, device)
+        return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+    def _rate(self, name: str) -> float:
+        if name.startswith(("backbone.", "whitening.")):
+            return self.recipe.backbone_lr
+        if name.startswith(("pool.spatial.", "pool.channel.", "pool.branches.")):
+            return self.recipe.gate_lr
+        return self.recipe.pool_lr if name.startswith(("pool.", "reduce.")) else self.recipe.head_lr
+
+
+def precision(recipe: Recipe, device: torch.device) -> torch.dtype | None:
+    """The dtype for autocast, or None for float32 throughout."""
+    if not recipe.mixed_precision:
+        return None
+    return torch.bfloat16 if has_bfloat16(device) else torch.float16 if device.type == "cuda" else None
 
 
 def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:

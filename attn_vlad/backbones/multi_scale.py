@@ -1,0 +1,103 @@
+"""The maps of several stages, merged into one and refined by self-attention."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, scaled_dot_product_attention
+
+from ..layers.inputs import check_choice, check_count
+from .base import Backbone, ImageSize, UnsupportedModelError, evaluating
+from .pruning import drop_unused
+from .timm_networks import create_network, is_timm_name, name_of, preprocessing_of, stage_index, stage_maps
+
+_HEADS, _HEAD_WIDTH = 2, 32
+
+
+class MultiScale(Backbone):
+    """Images [B,C,H,W] to one map [B,D,h,w] that holds several stages of a timm network.
+
+    Args:
+        name: a timm name, or "five_conv".
+        stages: their names or numbers. All are resized to the size of the first that is listed.
+        merge: "concat" keeps every channel; "add" projects each stage to the widest one's channels, and sums.
+        attention: add self-attention over the positions. It starts as the identity.
+        pretrained, image_size, backbone_options: as in `create_model`.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        name: str,
+        stages: Sequence[str | int] = (-3, -2, -1),
+        merge: Literal["concat", "add"] = "concat",
+        attention: bool = True,
+        *,
+        pretrained: bool = True,
+        image_size: ImageSize | None = None,
+        backbone_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("merge", merge, ("concat", "add"))
+        check_count("the number of stages", len(stages))
+        if not is_timm_name(name):
+            raise ValueError(f"expected the name of a timm model, got {name!r}")
+        self.network, options = create_network(name, pretrained, image_size, backbone_options or {})
+        self.preprocessing = preprocessing_of(self.network, image_size)
+        self.fixed_size = self.preprocessing.resize == "stretch"
+        indices = [stage_index(self.network, stage) for stage in stages]
+        self._stages = sorted(set(indices))
+        if len(self._stages) < len(indices):
+            raise ValueError(f"expected each stage once, got {list(stages)}")
+        self._sets_size = self._stages.index(indices[0])
+        self.config = {
+            "kind": "multi_scale",
+            "name": name_of(self.network),
+            "features": indices,
+            "options": {"merge": merge, "attention": attention, "backbone_options": options},
+        }
+        with evaluating(self.network), torch.no_grad():
+            example = self.example()
+            try:
+                widths = [stage.shape[1] for stage in stage_maps(self.network, example, self._stages)]
+            except (AttributeError, RuntimeError, TypeError) as error:
+                raise UnsupportedModelError(f"{name} does not give the maps of its stages: {error}") from error
+        # Stages differ in scale by orders of magnitude.
+        self.norms = nn.ModuleList(nn.GroupNorm(1, width) for width in widths)
+        self.projections = None
+        if merge == "add":
+            self.projections = nn.ModuleList(
+                nn.Identity() if width == max(widths) else nn.Conv2d(width, max(widths), 1) for width in widths
+            )
+        self.attention = _SelfAttention(max(widths) if merge == "add" else sum(widths)) if attention else None
+        with evaluating(self):
+            self.record_shape(drop_unused(self, example))
+
+    def forward(self, images: Tensor) -> Tensor:
+        stages = stage_maps(self.network, images, self._stages)
+        maps = [norm(stage) for norm, stage in zip(self.norms, stages, strict=True)]
+        if self.projections is not None:
+            maps = [project(part) for project, part in zip(self.projections, maps, strict=True)]
+        size = maps[self._sets_size].shape[2:]
+        maps = [
+            part if n == self._sets_size else interpolate(part, size, mode="bilinear") for n, part in enumerate(maps)
+        ]
+        merged = torch.cat(maps, 1) if self.projections is None else sum(maps[1:], maps[0])
+        return merged if self.attention is None else self.attention(merged)
+
+
+class _SelfAttention(nn.Module):
+    """A map [B,D,h,w] plus what each position gathers from all the others."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(dim, 3 * _HEADS * _HEAD_WIDTH)
+        self.output = nn.Linear(_HEADS * _HEAD_WIDTH, dim, bias=False)
+        nn.init.zeros_(self.output.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.inputs(x.flatten(2).transpose(1, 2)).unflatten(2, (3, _HEADS, _HEAD_WIDTH))
+        queries, keys, values = projected.permute(2, 0, 3, 1, 4).unbind()
+        gathered = scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+        return x + self.output(gathered).transpose(1, 2).unflatten(2, x.shape[2:])

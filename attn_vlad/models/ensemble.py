@@ -1,0 +1,60 @@
+"""Several models side by side, as one."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+from torchvision.transforms.functional import rgb_to_grayscale
+
+from ..backbones import Backbone, Preprocessing
+from ..layers import AveragePool
+from .model import Model
+
+
+def combine_models(models: Sequence[Model]) -> Model:
+    """One model whose unit descriptor joins those of copies of `models`, each with its own pre-processing.
+
+    Its own input is RGB from 0 to 1. `fit_whitening` reduces the descriptor, and `reset_head` adds a classifier.
+    """
+    if not models or not all(isinstance(model, Model) for model in models):
+        raise TypeError("expected a list of models from create_model, replace_pooling or load_model")
+    for place, model in enumerate(models):
+        if model.has_random_centroids:
+            raise ValueError(f"model {place} has random centroids; call its init_from_data first")
+        if model.backbone.takes_clips:
+            raise ValueError(f"expected models for images, but model {place} takes video clips only")
+    members = [copy.deepcopy(model).reset_head(0) for model in models]
+    backbone = Ensemble(members)
+    return Model(backbone, AveragePool(backbone.dim, layout="channels_last")).train(members[0].training)
+
+
+class Ensemble(Backbone):
+    """Images [B,3,H,W] from 0 to 1, to the members' descriptors as one map [B,D,1,1]."""
+
+    fixed_size = True  # Each member's size is worked out in Python.
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.dim, self.position_axes = sum(member.descriptor_size for member in members), 2
+        finest = max((member.preprocessing for member in members), key=lambda rule: math.prod(rule.size))
+        self.preprocessing = Preprocessing((0.0,) * 3, (1.0,) * 3, finest.size, multiple=finest.multiple)
+
+    def parts(self) -> list[Model]:
+        return [member for member in self.members if isinstance(member, Model)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        descriptors = [member.describe(_prepared(images, member.preprocessing)) for member in self.parts()]
+        return torch.cat(descriptors, 1)[..., None, None]
+
+
+def _prepared(images: Tensor, rule: Preprocessing) -> Tensor:
+    size, pixels = rule.size_for(int(images.shape[2]), int(images.shape[3])), 255 * images.float()
+    if size != images.shape[2:]:
+        pixels = interpolate(pixels, size, mode="bilinear", antialias=True)
+    if len(rule.mean) == 1:
+        pixels = rgb_to_grayscale(pixels)
+    return rule.normalize(pixels).to(images.dtype)
