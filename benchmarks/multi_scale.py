@@ -6,6 +6,7 @@ python -m benchmarks.multi_scale --cifar-10 DIR --cifar-100 DIR
 import argparse
 import itertools
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -46,7 +47,7 @@ def main() -> None:
         rows = []
         for pool, (label, backbone) in itertools.product(("avg", "attn_vlad"), BACKBONES.items()):
             runs = [run(backbone, pool, training, test, seed) for seed in SEEDS]
-            means = {key: sum(r[key] for r in runs) / len(runs) for key in ("within", "between", "correlation")}
+            means = {key: fmean(r[key] for r in runs) for key in ("within", "between", "correlation")}
             rows.append({"pool": pool, "backbone": label, "top-1": spread(r["top-1"] for r in runs)} | means)
         print_table(name, rows)
 

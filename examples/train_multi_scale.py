@@ -3,7 +3,7 @@
     python examples/train_multi_scale.py --data DIR --stages layer2 layer3 layer4
     python examples/train_multi_scale.py --data CIFAR --backbone five_conv --no-pretrained --image-size 32
 
-DIR is laid out as for train_imagenet.py.
+DIR is laid out as for train_imagenet.py. The backbone is a timm network or five_conv.
 """
 
 import argparse

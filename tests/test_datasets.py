@@ -91,3 +91,10 @@ def test_held_out_photos_and_classes_do_not_overlap_with_training(tmp_path):
     assert 0 < len(validation.files) == 60 - len(training.files) < 15
     assert not set(training.files) & set(validation.files)
     assert [split.labels.unique().tolist() for split in splits.retrieval_splits(tmp_path)] == [[0, 2], [1, 3]]
+
+
+def test_consecutive_grey_frames_come_from_the_middle(tmp_path):
+    data = splits.Labelled([write_video(tmp_path / "a.avi", 40)], None, [])
+    clip, _ = Clips(data, Preprocessing((0,), (1,), (16, 16)), frames=4, consecutive=True).load(0, augment=False)
+    assert clip.shape == (1, 4, 16, 16)
+    assert (clip.float().mean((0, 2, 3)) / (4 * 0.299)).tolist() == pytest.approx([18, 19, 20, 21], abs=1.2)

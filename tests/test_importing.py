@@ -143,7 +143,7 @@ def test_a_patch_netvlad_training_file_is_told_from_pytorch_netvlad_s(small, tmp
 
     assert resize({}) == (300, 300)
     assert resize({"not_improved": 0}) == resize({}, source="patch-netvlad") == (480, 640)
-    assert resize({}, image_size=62) == (62, 62)
+    assert resize({}, image_size=64) == (64, 64)
     with pytest.raises(ValueError, match=r"missing: WPCA\.0\.weight"):
         resize({"num_pcs": 5})
 

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.data.images import PhotoError, load_pixels
-from attn_vlad.retrieval import Summary, matching, patches, storage, vectors, writer
+from attn_vlad.retrieval import Summary, encoder, matching, patches, storage, vectors, writer
 from attn_vlad.retrieval.report import descriptor_shares
 
 from .photos import frame, tiny_model, write_photos
@@ -329,3 +330,25 @@ def test_a_query_that_gives_nan_is_refused(tmp_path):
     index.encoder().model.pool.centroids.data.fill_(torch.nan)
     with pytest.raises(PhotoError, match="NaN"):
         index.search(frame(0))
+
+
+def test_an_index_knows_the_model_that_it_was_built_with(tmp_path):
+    model = av.replace_pooling(timm.create_model("test_vit", dynamic_img_size=False), num_clusters=2, num_classes=0)
+    av.Index.build([frame(0)], tmp_path / "index", model)
+    assert len(av.Index.create(tmp_path / "index", model)) == 1
+
+
+def test_bfloat16_spares_isa_s_filters_and_a_combined_model_s_pooling(monkeypatch):
+    monkeypatch.setattr(encoder, "has_bfloat16", lambda _: True)
+    images = torch.stack([torch.from_numpy(frame(seed, (80, 80))).permute(2, 0, 1) for seed in range(8)]) / 255
+    isa = av.StackedISA(1, 8, (20, 10), drop=0.2, image_size=80).fit(images, steps=4)
+    alone = av.create_model(isa, num_clusters=3).init_from_data(images)
+    combined = av.combine_models([alone, tiny_model().init_from_data(images)])
+    ((flat, _),) = encoder.Encoder(alone, torch.device("cpu")).encode([np.zeros((9, 9, 3), np.uint8), frame(0)])
+    assert "nothing in it" in str(flat)
+    assert next(encoder.Encoder(combined, torch.device("cpu")).encode([frame(0)]))[0].descriptor.any()
+    lowered = {name for name, tensor in combined.named_parameters() if tensor.dtype == torch.bfloat16}
+    assert lowered == {
+        name for name, _ in combined.named_parameters() if name.startswith("backbone.members.1.backbone")
+    }
+    assert isa.first.weight.dtype == torch.float32

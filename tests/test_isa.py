@@ -29,7 +29,7 @@ def test_planted_subspaces_are_found():
 def test_the_gradient_is_that_of_the_summed_pair_norms(count, pairs):
     white, filters = torch.randn(count, 2 * pairs).double(), torch.randn(2 * pairs, 2 * pairs).double().requires_grad_()
     cost = ((white @ filters.T).view(count, 2, pairs).square().sum(1) + subspaces.SMOOTHING).sqrt().sum() / count
-    found, gradient = subspaces._cost_and_gradient(white, filters.detach())
+    found, gradient = subspaces._cost_and_gradient(white, filters.detach(), paired=True)
     assert found == pytest.approx(cost.item())
     torch.testing.assert_close(gradient, torch.autograd.grad(cost, filters)[0])
 

@@ -7,12 +7,14 @@ import pytest
 import timm
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import normalize
 
 import attn_vlad as av
-from attn_vlad.backbones import Preprocessing, UnsupportedModelError
+from attn_vlad.backbones import Backbone, Preprocessing, UnsupportedModelError
 from attn_vlad.models import saving
 from attn_vlad.models.model import POOLS
 
@@ -256,3 +258,20 @@ def test_saving_spares_another_program_s_config(tmp_path):
 )
 def test_the_area_rule_keeps_the_aspect_ratio(photo, size):
     assert Preprocessing((0,), (1,), (296, 296), multiple=14).size_for(*photo) == size
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_a_video_backbone_s_frame_counts_if_any_of_its_inputs_does(frames, length):
+    mask = torch.rand(3, frames) > 0.7
+    assert torch.equal(Backbone().frame_mask(mask, length), nn.functional.adaptive_max_pool1d(mask.float(), length) > 0)
+
+
+def test_a_shared_backbone_takes_another_size_only_if_it_can():
+    first = small()
+    second = av.create_model(first.backbone, image_size=96)
+    assert (first.preprocessing.size, second.preprocessing.size) == ((64, 64), (96, 96))
+    assert next(first.parameters()) is next(second.parameters())
+    with pytest.raises(ValueError, match="alone"):
+        av.create_model(
+            av.replace_pooling(timm.create_model("test_vit", dynamic_img_size=False)).backbone, image_size=96
+        )

@@ -11,6 +11,7 @@ from attn_vlad.layers import GeM
 from attn_vlad.models import exporting
 
 from .cases import LAYERS, perturb
+from .photos import frame
 
 EVERY_LAYER = LAYERS | {"gem": lambda dim, _: GeM(dim), "d-major": lambda dim, k: av.AttnVLAD(dim, k, order="d_major")}
 
@@ -70,7 +71,14 @@ def test_clips_with_a_mask_and_tokens(tmp_path):
 def test_a_combined_model_exports_at_its_own_size(tmp_path):
     model = av.combine_models([fitted("five_conv", features=2, image_size=size) for size in (32, 64)])
     av.export_onnx(model, tmp_path / "model.onnx")
-    check(tmp_path / "model.onnx", model, torch.rand(3, 3, 64, 64))
+    check(tmp_path / "model.onnx", model, av.read_photo(frame(0), model.preprocessing))
+
+
+def test_a_video_backbone_exports_with_a_mask_for_any_length(tmp_path):
+    clips = torch.rand(8, 3, 30, 28, 28)
+    model = av.create_model(av.StackedISA(18, 8, (8, 4), 0.2).fit(clips, steps=2), "action_vlad", num_clusters=2)
+    av.export_onnx(model.init_from_data(clips, sharpness=0.1), tmp_path / "model.onnx", mask=True)
+    check(tmp_path / "model.onnx", model, torch.rand(1, 3, 41, 20, 36), torch.arange(41)[None] < 33)
 
 
 def test_an_export_that_would_be_wrong_leaves_the_old_file(tmp_path, monkeypatch):

@@ -13,7 +13,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import attn_vlad as av
-from attn_vlad.training import MetricLearning
+from attn_vlad.data.samples import Features
+from attn_vlad.training import Classification, MetricLearning, Recipe, loop, train
 
 from .photos import frame, tiny_model, write_photos
 from .processes import torchrun
@@ -176,3 +177,34 @@ def test_the_isa_example(data_folder, tmp_path, run_here):
 def test_the_example_that_combines_backbones(tmp_path, run_here):
     run_here("combine_backbones", write_photos(tmp_path / "photos", range(4)), tmp_path / "model")
     assert av.load_model(tmp_path / "model").descriptor_size == 3
+
+
+def test_another_start_or_other_photos_do_not_resume_a_run(tmp_path, run_here):
+    for seed, name in enumerate("ab"):
+        write_photos(tmp_path / f"photos_{name}", range(20 * seed, 20 * seed + 11))
+        torch.manual_seed(seed)
+        av.create_model("five_conv", "avg", pretrained=False).save_pretrained(tmp_path / name)
+
+    def run(start, photos, objective="rotation"):
+        options = ["--backbone", tmp_path / start, "--data", tmp_path / photos, "--objective", objective]
+        return run_here("train_self_supervised", *options, "-o", tmp_path / "run", "--epochs", 1)
+
+    assert run("a", "photos_a") == run("a", "photos_a")
+    for arguments, setting in ((("b", "photos_a"), "starting weights"), (("a", "photos_b"), "file names")):
+        with pytest.raises(SystemExit, match=setting):
+            run(*arguments)
+
+
+def test_numpy_numbers_as_options_reach_the_checkpoint(tmp_path):
+    data = Features(torch.randn(8, 2, 2, 64), None, torch.arange(8) % 2)
+    model = tiny_model(num_classes=np.int64(2), eps=np.float32(1e-6))
+    train(model, Classification(), data, data, tmp_path, Recipe(frozen_epochs=1, epochs=0))
+    assert av.load_model(tmp_path / "model").num_classes == 2
+
+
+def test_synchronised_batch_norm_keeps_timm_s_fused_activations():
+    model, x = av.create_model("test_efficientnet", "avg", pretrained=False).eval(), torch.randn(2, 3, 32, 32)
+    expected = model(x)
+    loop.convert_sync_batchnorm(model)
+    assert any(isinstance(part, torch.nn.SyncBatchNorm) for part in model.modules())
+    torch.testing.assert_close(model.eval()(x), expected)

@@ -1,5 +1,6 @@
 """What every backbone offers: local descriptors, and a record of the images that it expects."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -79,17 +80,39 @@ class Backbone(nn.Module):
     position_axes: int
     """How many axes of the output are positions: 1 for tokens, 2 for a map, 3 for a clip's map."""
     takes_clips: bool = False
+    example_frames: int = 16
     fixed_size: bool = False
-    """An exported graph takes the height and width of `preprocessing.size` alone."""
+    """It takes the height and width of `preprocessing.size` alone."""
     config_is_guessed: bool = False
     """The network came ready-made, so `config` may miss how it was built."""
+
+    origin: int | None = None
+    """A checksum of the weights as `load_model` read them, which tells two starts of a training run apart."""
+
+    def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
+        """Cast the weights that bear `dtype`, and return the dtype that inputs should then have."""
+        self.to(dtype)
+        return dtype
+
+    def for_size(self, size: ImageSize) -> Self:
+        """A backbone that shares these weights, with its pre-processing for another size."""
+        rule = self.preprocessing.resized(size)
+        if self.fixed_size and rule.size != self.preprocessing.size:
+            raise ValueError(f"this backbone takes the size {self.preprocessing.size} alone, got image_size={size}")
+        twin = copy.copy(self)
+        twin.preprocessing = rule
+        return twin
 
     def check_ready(self) -> None:
         """Raise unless a model may be built on this backbone."""
 
     def frame_mask(self, mask: Tensor, length: int) -> Tensor:
         """With `takes_clips`: the mask [B,length] of the output's frames, from that of the input's [B,T]."""
-        return nn.functional.adaptive_max_pool1d(mask.float(), length) > 0
+        # As `adaptive_max_pool1d`, which would fix T in an exported graph.
+        total = mask.shape[1]
+        frames, parts = (torch.arange(count, device=mask.device) for count in (total, length))
+        overlaps = ((frames + 1) * length > parts[:, None] * total) & (frames * length < (parts[:, None] + 1) * total)
+        return (mask[:, None] & overlaps).any(2)
 
     def informative(self, features: Tensor) -> Tensor | None:
         """The mask [B,...] of the positions of `features` [B,...,D] that are worth pooling, or None for all."""
@@ -101,7 +124,7 @@ class Backbone(nn.Module):
 
     def example(self, size: tuple[int, ...] | None = None) -> Tensor:
         """A fixed random batch of one input."""
-        frames = (16,) if self.takes_clips else ()
+        frames = (self.example_frames,) if self.takes_clips else ()
         shape = (1, len(self.preprocessing.mean), *frames, *(size or self.preprocessing.size))
         return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(next(self.parameters()))
 

@@ -51,6 +51,8 @@ class TimmBackbone(Backbone):
             if isinstance(features, str) and features.partition(":")[0] in FACETS:
                 cut_at_facet(network, features)
             elif features in HEAD_OUTPUTS:
+                if not hasattr(network, "forward_head"):
+                    raise UnsupportedModelError(f"{name} has no classifier, so it has no {features}")
                 self._format = str(features)
             elif features is not None:
                 self._stage = stage_index(network, features)

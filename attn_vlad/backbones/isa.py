@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool3d, conv3d, max_pool1d
+from torch.nn.functional import avg_pool3d, conv3d
 
 from ..layers import Whitening
 from ..layers.inputs import Batches, check_count, each_batch
@@ -54,6 +54,7 @@ class StackedISA(Backbone):
         if len(filters) != 2 or any(n % 2 or not 0 < n <= limit for n, limit in zip(filters, limits, strict=True)):
             raise ValueError(f"expected two even numbers of filters, of at most {limits}, got {tuple(filters)}")
         self.window = (frames + _STRIDE * self.takes_clips, side + _STRIDE, side + _STRIDE)
+        self.example_frames = self.window[0] + _STRIDE
         self.first = nn.Conv3d(1, filters[0], (frames, side, side), _STRIDE, bias=False)
         self.second = nn.Conv3d(filters[0] // 2, filters[1], reach, (1, 2, 2))
         self.register_buffer("activity_quantiles", torch.full((101,), torch.nan))
@@ -89,13 +90,16 @@ class StackedISA(Backbone):
         with full_precision(grey):
             return pair_norms(conv3d(grey.float(), self.first.weight.float(), stride=_STRIDE)).to(grey.dtype)
 
+    def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32  # Whitening filters cancel large values, which rounding would undo.
+
     def check_ready(self) -> None:
         if self.activity_quantiles.isnan().any():
             raise ValueError("this StackedISA has no filters yet; call its fit() on your clips or images first")
 
     def frame_mask(self, mask: Tensor, length: int) -> Tensor:
         # A window that reaches into the padding would see a cut to black.
-        return max_pool1d((~mask).float(), self.window[0], _STRIDE) == 0
+        return mask.unfold(1, self.window[0], _STRIDE).all(2)
 
     def informative(self, features: Tensor) -> Tensor | None:
         if not self._percentile:

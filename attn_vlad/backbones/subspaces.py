@@ -47,7 +47,7 @@ def _descend(white: Tensor, filters: Tensor, steps: int, paired: bool) -> Tensor
     return filters
 
 
-def _cost_and_gradient(white: Tensor, filters: Tensor, paired: bool = True) -> tuple[float, Tensor]:
+def _cost_and_gradient(white: Tensor, filters: Tensor, paired: bool) -> tuple[float, Tensor]:
     cost, gradient = white.new_zeros((), dtype=torch.float64), torch.zeros_like(filters)
     for block in white.split(_BLOCK):
         responses = product(filters, block.T[None])[0].T

@@ -51,7 +51,7 @@ class Images:
 
 
 class Clips(Images):
-    """uint8 pixels [3,T,H,W] of `frames` frames of each video, all cropped alike. Short videos are masked.
+    """uint8 pixels [C,T,H,W] of `frames` frames of each video, all cropped alike. Short videos are masked.
 
     The frames are spread over the video, unless they are to be `consecutive`.
     """
@@ -70,7 +70,8 @@ class Clips(Images):
     def load(self, index: int, augment: bool) -> Item:
         phase = float(torch.rand(())) if augment else 0.5
         clip = read_frames(self.files[index], self._frames, phase, self._consecutive)
-        clip = self._transforms[augment](clip).transpose(0, 1)
+        clip = self._transforms[augment](clip)
+        clip = (v2.functional.rgb_to_grayscale(clip) if self._grey else clip).transpose(0, 1)
         return pad(clip, (0, 0, 0, 0, 0, self._frames - clip.shape[1])), torch.arange(self._frames) < clip.shape[1]
 
 

@@ -17,7 +17,8 @@ from .model import Model
 def combine_models(models: Sequence[Model]) -> Model:
     """One model whose unit descriptor joins those of copies of `models`, each with its own pre-processing.
 
-    Its own input is RGB from 0 to 1. `fit_whitening` reduces the descriptor, and `reset_head` adds a classifier.
+    Its own input is RGB from 0 to 1, stretched to the largest size among theirs.
+    `fit_whitening` reduces the descriptor, and `reset_head` adds a classifier.
     """
     if not models or not all(isinstance(model, Model) for model in models):
         raise TypeError("expected a list of models from create_model, replace_pooling or load_model")
@@ -34,20 +35,28 @@ def combine_models(models: Sequence[Model]) -> Model:
 class Ensemble(Backbone):
     """Images [B,3,H,W] from 0 to 1, to the members' descriptors as one map [B,D,1,1]."""
 
-    fixed_size = True  # Each member's size is worked out in Python.
+    fixed_size = True
 
     def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
         self.dim, self.position_axes = sum(member.descriptor_size for member in members), 2
         finest = max((member.preprocessing for member in members), key=lambda rule: math.prod(rule.size))
-        self.preprocessing = Preprocessing((0.0,) * 3, (1.0,) * 3, finest.size, multiple=finest.multiple)
+        self.preprocessing = Preprocessing((0.0,) * 3, (1.0,) * 3, finest.size, "stretch")
 
     def parts(self) -> list[Model]:
         return [member for member in self.members if isinstance(member, Model)]
 
+    def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
+        for member in self.parts():
+            member.backbone.lower_precision(dtype)
+        return torch.float32
+
     def forward(self, images: Tensor) -> Tensor:
-        descriptors = [member.describe(_prepared(images, member.preprocessing)) for member in self.parts()]
+        descriptors = []
+        for member in self.parts():
+            x = _prepared(images, member.preprocessing).to(next(member.backbone.parameters()).dtype)
+            descriptors.append(member.describe_features(member.local_features(x)[0].to(images.dtype)))
         return torch.cat(descriptors, 1)[..., None, None]
 
 
@@ -57,4 +66,4 @@ def _prepared(images: Tensor, rule: Preprocessing) -> Tensor:
         pixels = interpolate(pixels, size, mode="bilinear", antialias=True)
     if len(rule.mean) == 1:
         pixels = rgb_to_grayscale(pixels)
-    return rule.normalize(pixels).to(images.dtype)
+    return rule.normalize(pixels)

@@ -65,7 +65,7 @@ def _inputs(module: Model | VLAD, clips: bool, mask: bool, grown: int) -> tuple[
         clips = clips or backbone.takes_clips
         if mask and not clips:
             raise ValueError("a model's mask is one of frames, so it needs clips=True")
-        frames = [("frames", (20 if backbone.takes_clips else 2) + 4 * grown)] * clips
+        frames = [("frames", (backbone.example_frames if backbone.takes_clips else 2) + 8 * grown)] * clips
         sides = [("", side) for side in rule.size]
         if not backbone.fixed_size:
             step = max(rule.multiple, 32)

@@ -49,10 +49,8 @@ def create_model(
     elif features is not None or backbone_options is not None:
         raise ValueError("features and backbone_options go with a backbone's name, not with a finished backbone")
     else:
-        backbone = name
-        backbone.check_ready()
-        if image_size is not None:
-            backbone.preprocessing = backbone.preprocessing.resized(image_size)
+        name.check_ready()
+        backbone = name if image_size is None else name.for_size(image_size)
     return _assemble(backbone, pool, num_classes, num_clusters, reduce_dim, pool_options)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,9 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
     except SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
     load_strictly(model, tensors, str(folder / WEIGHTS))
+    model.backbone.origin = 0
+    for tensor in model.backbone.state_dict().values():
+        model.backbone.origin = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, model.backbone.origin)
     return model.eval()
 
 

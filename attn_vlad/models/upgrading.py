@@ -17,7 +17,8 @@ def upgrade_model(model: Model, **options: Any) -> Model:
     """A copy of `model` with gates and non-local branches to fine-tune. `options` are those of `AttnVLAD`.
 
     The branches enter the whitening, or else the head, through weights that start at zero. A model with neither would
-    give longer descriptors, so it gets branches only if `non_local` asks for them.
+    give longer descriptors, so it gets branches only if `non_local` asks for them. Clips come out the same only
+    from an ActionVLAD: the other two pool frame by frame.
     """
     if not isinstance(model, Model) or not isinstance(model.pool, VLAD):
         raise TypeError("expected a Model with a VLAD layer; for a layer alone, call AttnVLAD.from_netvlad")

@@ -82,12 +82,12 @@ class Encoder:
     def __init__(self, model: Model, device: torch.device, full_precision: bool = False) -> None:
         self.fits_vocabulary = model.has_random_centroids
         self.device = device
-        self.dtype = torch.bfloat16 if not full_precision and has_bfloat16(device) else torch.float32
+        dtype = torch.bfloat16 if not full_precision and has_bfloat16(device) else torch.float32
         self.model = model.eval().to(device, torch.float32)
-        model.backbone.to(self.dtype)
+        self.dtype = model.backbone.lower_precision(dtype)
         self.vocabulary: bytes | None = None
         self._batch = torch.get_num_threads() if device.type == "cpu" else CHUNK
-        if device.type == "cpu" and self.dtype == torch.bfloat16 and ONEDNN_IS_FASTER:
+        if device.type == "cpu" and dtype == torch.bfloat16 and ONEDNN_IS_FASTER:
             # Here the fused attention goes through MKL, and takes twice as long as its plain form through oneDNN.
             for part in model.backbone.modules():
                 if hasattr(part, "fused_attn"):
@@ -140,8 +140,9 @@ class Encoder:
         features = self._by_shape(self._features, [loaded[index][1].values for index in good])
         for index, local, descriptor in zip(good, features, self.describe(features), strict=True):
             photo, pixels, digest = loaded[index]
-            if not descriptor.isfinite().all():
-                loaded[index] = PhotoError(f"{photo if is_file(photo) else 'a frame'}: the model gives NaN for it")
+            if not descriptor.isfinite().all() or not descriptor.any():
+                fault = "gives NaN for it" if descriptor.any() else "finds nothing in it to describe"
+                loaded[index] = PhotoError(f"{photo if is_file(photo) else 'a frame'}: the model {fault}")
                 continue
             # A later vocabulary is fitted from the stored patches, so then none may be merged.
             packed = patches.pack(local if self.fits_vocabulary else patches.shrink(local.float()))

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ..extras import require
 from ..files import PathLike, replacing
 from ..models import Model, load_model
-from ..models.saving import config_text, model_config
+from ..models.saving import model_config
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
 from .encoder import DEFAULT_MODEL, retrieval_model
 
@@ -129,7 +129,8 @@ def _is_model_of(catalogue: Catalogue, model: Model) -> bool:
     """The same weights may sit under other options, such as another resizing."""
     if fingerprint(model) != catalogue.setting("fingerprint"):
         return False
-    return config_text(model_config(model)) == config_text(model_config(load_network(catalogue)))
+    given, own = model_config(model), model_config(load_network(catalogue))
+    return all(given[part] == own[part] for part in ("pool", "preprocessing"))
 
 
 def _is_backbone_name(source: ModelSource) -> bool:

@@ -38,7 +38,7 @@ class Loader:
         spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - busy
         self._workers = 0 if isinstance(samples, Features) else max(0, min(workers, spare))
         self._filler = _first_readable(samples)
-        self.has_clips = self._filler[1] is not None
+        self.sample_shape, self.has_clips = list(self._filler[0].shape), self._filler[1] is not None
 
     def gather(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """All processes' values and sample numbers, without filler. This process's values keep their gradient."""

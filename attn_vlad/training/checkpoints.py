@@ -1,6 +1,8 @@
 """A run's state in one safetensors file. docs/formats.md describes it."""
 
 import json
+import zlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +12,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..files import replacing
+from ..models import Model
+from ..models.saving import config_text, model_config
+from .batches import Loader
+from .objectives import Objective
+from .recipe import Recipe
 
 FORMAT, VERSION = "attn_vlad.checkpoint", 1
 
@@ -24,8 +31,23 @@ class Checkpoint(NamedTuple):
     scaler: dict[str, Any] | None
 
 
+def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Recipe) -> dict[str, Any]:
+    """What a resumed run must share with the one that wrote the checkpoint."""
+    samples = loader.samples
+    names = [file.parts[-2:] for file in getattr(samples, "files", [])]
+    settings = {name: value for name, value in asdict(recipe).items() if name not in ("workers", "checkpoint_minutes")}
+    settings |= {
+        "model": model_config(model),
+        "starting weights": model.backbone.origin,
+        "objective": type(objective).__name__,
+        "labels": zlib.crc32(samples.labels.numpy().tobytes()),
+        "file names": zlib.crc32(ascii(names).encode()),
+        "sample shape": loader.sample_shape,
+    }
+    return json.loads(config_text(settings))
+
+
 def save_checkpoint(path: Path, checkpoint: Checkpoint, run: dict[str, Any]) -> None:
-    """`run` holds the settings that a resumed run must share."""
     tensors = {f"model/{name}": tensor for name, tensor in checkpoint.model.items()}
     for number, moments in checkpoint.optimizer.items():
         tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in moments.items()}
@@ -45,8 +67,8 @@ def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
         raise ValueError(f"{path} was not written by attn_vlad; choose another output folder")
     if header["version"] != str(VERSION):
         raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade attn_vlad")
-    state, expected = json.loads(header["state"]), json.loads(json.dumps(run))
-    if difference := _difference(state["run"], expected):
+    state = json.loads(header["state"])
+    if difference := _difference(state["run"], run):
         raise ValueError(
             f"{path} is of a run with {difference}; repeat its settings to resume it, or choose another output folder"
         )

@@ -1,23 +1,21 @@
 """The one training loop: k-means initialisation, a frozen stage, then fine-tuning."""
 
 import time
-import zlib
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast, gather_object
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from ..data.samples import Features, Samples
 from ..files import PathLike
 from ..models import Model
-from ..models.saving import model_config
 from .batches import Batch, Loader, mix
 from .caching import cached
-from .checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from .checkpoints import Checkpoint, load_checkpoint, run_settings, save_checkpoint
 from .initialization import initialize
 from .objectives import Objective
 from .pretext import Pretext
@@ -70,9 +68,7 @@ class _Run:
         self.model, self.objective, self.output, self.recipe = model.to(device), objective, output, recipe
         self.loaders = [Loader(samples, self.accelerator, recipe.workers) for samples in (training, validation)]
         self.trainable = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
-        incidental = ("workers", "checkpoint_minutes")
-        self.settings = {name: value for name, value in asdict(recipe).items() if name not in incidental}
-        self.settings |= {"model": model_config(model), "labels": zlib.crc32(training.labels.numpy().tobytes())}
+        self.settings = run_settings(model, objective, self.loaders[0], recipe)
         self.resumed = self._resume()
         self.reporter = Reporter(output if self.accelerator.is_main_process else None)
 
@@ -120,7 +116,7 @@ class _Run:
         for parameter in self.trainable:
             parameter.requires_grad_(not frozen)
         if not frozen and not recipe.freeze_batch_norm and accelerator.num_processes > 1 and torch.cuda.is_available():
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+            convert_sync_batchnorm(self.model)  # torch's own would drop the activation that timm fuses into a norm.
         stage = Stage(self.model, recipe, frozen)
         may_cache = frozen and not isinstance(self.objective, Pretext)
         training, validation = cached(self.loaders, stage, self.reporter) if may_cache else self.loaders

@@ -72,6 +72,8 @@ def model(arguments: argparse.Namespace, num_classes: int, backbone: Backbone | 
     torch.manual_seed(arguments.recipe.seed)
     names = ("backbone", "pool", "num_clusters", "features", "image_size", "reduce_dim")
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if arguments.model is not None and backbone is not None:
+        raise ValueError("this script builds its own backbone; fine-tune a saved --model with one of the others")
     if arguments.model is not None:
         return _saved_model(arguments.model, given).reset_head(num_classes)
     options = arguments.model_defaults | given
@@ -86,7 +88,7 @@ def model(arguments: argparse.Namespace, num_classes: int, backbone: Backbone | 
 def _saved_model(folder: Path, given: dict[str, Any]) -> Model:
     model = load_model(folder).reset_head(0)
     if "image_size" in given:
-        model.backbone.preprocessing = model.preprocessing.resized(given.pop("image_size"))
+        model.backbone = model.backbone.for_size(given.pop("image_size"))
     if given.get("pool") == "attn_vlad" and isinstance(model.pool, VLAD):
         model = model if isinstance(model.pool, AttnVLAD) else upgrade_model(model, non_local=DEFAULT_BRANCHES)
         del given["pool"]

@@ -19,9 +19,9 @@ def empty_trunk(tensors: Tensors, preprocessing: Preprocessing) -> tuple[Backbon
         blocks = len({key.split(".")[1] for key in tensors if key.startswith("6.")})
         name = "resnet" + _RESNETS.get(("4.0.conv3.weight" in tensors, blocks), "18")
         # Without its last stage a ResNet would still fit, so the pooling layer's width has to confirm this.
-        last, least = "layer4" if any(key.startswith("7.") for key in tensors) else "layer3", 1
+        last, least = "layer4" if any(key.startswith("7.") for key in tensors) else "layer3", 16
     else:
-        name, last, least = ("alexnet", "features.10", 31) if kernel == (11,) else ("vgg16", "features.28", 16)
+        name, last, least = ("alexnet", "features.10", 32) if kernel == (11,) else ("vgg16", "features.28", 16)
     with torch.device("meta"):
         backbone = create_backbone(f"torchvision/{name}", False, last, 64)
     backbone.preprocessing = replace(preprocessing, multiple=least)
