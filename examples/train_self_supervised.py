@@ -27,6 +27,8 @@ def main(arguments):
 
 if __name__ == "__main__":
     parser = script.parser(__doc__, Recipe(head_lr=1e-3), pool="avg")
-    parser.add_argument("--objective", choices=list(OBJECTIVES), default="colour")
+    parser.add_argument(
+        "--objective", choices=list(OBJECTIVES), default="colour", help="what to predict (default: colour)"
+    )
     parser.set_defaults(pretrained=False)
     script.run(parser, main)

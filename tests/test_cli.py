@@ -262,6 +262,8 @@ def test_import_writes_a_model_and_overwrites_nothing(cli):
     torch.save(original.state(None, "pool."), "layer.pth")
     assert "pytorch-netvlad's alexnet" in cli("import whole.pth -o model").err
     assert torch.equal(av.load_model("model").pool.centroids, original.centres)
+    cli("import whole.pth -o upright --use-exif")
+    assert [av.load_model(name).preprocessing.use_exif for name in ("model", "upright")] == [False, True]
     assert "will not overwrite" in cli("import whole.pth -o model", 1).err
     assert "no backbone" in cli("import layer.pth -o other", 1).err
     assert "Expected one of the keys" in cli("import whole.pth -o other --source hloc", 1).err

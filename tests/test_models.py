@@ -124,6 +124,9 @@ def test_a_stage_by_name_or_number():
         ({"name": "test_vit", "features": "value:6"}, "block from -6 to 5"),
         ({"reduce_dim": 999}, "at most.*96"),
         ({"image_size": 0}, "positive"),
+        ({"name": "alexnet", "image_size": 24}, "too small"),
+        ({"name": __file__}, "attn-vlad import"),
+        ({"name": "five_conv", "features": "logits"}, "no classifier"),
     ],
 )
 def test_wrong_options_are_refused(options, message):

@@ -89,3 +89,14 @@ def test_an_export_that_would_be_wrong_leaves_the_old_file(tmp_path, monkeypatch
     with pytest.raises(ValueError, match="differs"):
         av.export_onnx(perturb(layer), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("even_only", [False, True])
+def test_a_graph_that_takes_only_some_sizes_says_so(even_only, tmp_path, caplog):
+    model = fitted("five_conv", features=0)
+    if even_only:
+        model.backbone.register_forward_pre_hook(
+            lambda _, x: x[0].unflatten(2, (-1, 2)).sum(3) if x[0].shape[2] % 2 == 0 else x
+        )
+    av.export_onnx(model, tmp_path / "model.onnx")
+    assert ("multiples of 32" in caplog.text) == even_only

@@ -175,7 +175,8 @@ def test_the_isa_example(data_folder, tmp_path, run_here):
 
 
 def test_the_example_that_combines_backbones(tmp_path, run_here):
-    run_here("combine_backbones", write_photos(tmp_path / "photos", range(4)), tmp_path / "model")
+    (write_photos(tmp_path / "photos", range(4)) / "broken.jpg").touch()
+    run_here("combine_backbones", tmp_path / "photos", tmp_path / "model")
     assert av.load_model(tmp_path / "model").descriptor_size == 3
 
 
@@ -185,7 +186,7 @@ def test_another_start_or_other_photos_do_not_resume_a_run(tmp_path, run_here):
         torch.manual_seed(seed)
         av.create_model("five_conv", "avg", pretrained=False).save_pretrained(tmp_path / name)
 
-    def run(start, photos, objective="rotation"):
+    def run(start, photos, objective="colour"):
         options = ["--backbone", tmp_path / start, "--data", tmp_path / photos, "--objective", objective]
         return run_here("train_self_supervised", *options, "-o", tmp_path / "run", "--epochs", 1)
 

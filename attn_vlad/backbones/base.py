@@ -99,6 +99,8 @@ class Backbone(nn.Module):
         rule = self.preprocessing.resized(size)
         if self.fixed_size and rule.size != self.preprocessing.size:
             raise ValueError(f"this backbone takes the size {self.preprocessing.size} alone, got image_size={size}")
+        if min(rule.size) < rule.multiple:
+            raise ValueError(f"expected an image_size of at least {rule.multiple} for this backbone, got {size}")
         twin = copy.copy(self)
         twin.preprocessing = rule
         return twin

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -34,12 +35,20 @@ def create_backbone(
         kind = "timm"
     elif bare in list_models():
         kind = "torchvision"
+    elif Path(name).is_file():
+        raise ValueError(f"{name} is a file; `attn-vlad import` turns another project's checkpoint into a model")
     else:
         similar = difflib.get_close_matches(bare, {*timm.list_models(), *list_models()})
         raise ValueError(
-            f"neither timm nor torchvision has a model {name!r}" + (f"; similar: {similar}" if similar else "")
+            f"{name!r} is neither a saved model's folder nor a name in timm or torchvision"
+            + (f"; similar: {similar}" if similar else "")
         )
-    return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
+    try:
+        return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
+    except RuntimeError as error:
+        if image_size is None or "input size" not in str(error):
+            raise
+        raise ValueError(f"image_size={image_size} is too small for {name}: {error}") from error
 
 
 @torch.inference_mode(False)

@@ -224,17 +224,20 @@ def import_weights(
     image_size: Annotated[
         tuple[int, int] | None, typer.Option(metavar="H W", help="Resize photos to this, not as the project does.")
     ] = None,
+    use_exif: Annotated[bool, typer.Option("--use-exif", help="Turn photos upright, unlike the project.")] = False,
 ) -> None:
     """Turn another project's NetVLAD into a model for `attn-vlad index --model`."""
     from ..models import Model, import_checkpoint
 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"will not overwrite {output}; choose a new or empty folder")
-    model = import_checkpoint(checkpoint, source=source, whitening=whitening, image_size=image_size)
+    model = import_checkpoint(checkpoint, source=source, whitening=whitening, image_size=image_size, use_exif=use_exif)
     if not isinstance(model, Model):
         raise ValueError(f"{checkpoint} has a pooling layer but no backbone; load it with attn_vlad.import_checkpoint")
     model.save_pretrained(output)
     say(f"wrote {output}, whose descriptors have {model.descriptor_size} values")
+    if not use_exif:
+        say("Like its project, it takes photos as stored; --use-exif turns those from a phone upright.")
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -55,7 +56,12 @@ def export_onnx(module: Model | VLAD, path: PathLike, *, clips: bool = False, ma
         program.model.metadata_props["attn_vlad.preprocessing"] = json.dumps(asdict(module.preprocessing))
     with replacing(Path(path).expanduser()) as partial:
         partial.write_bytes(program.model_proto.SerializeToString())
-        _verify(runtime.InferenceSession(partial, providers=["CPUExecutionProvider"]), module, other)
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # Its errors come as exceptions too.
+        session = runtime.InferenceSession(partial, options, providers=["CPUExecutionProvider"])
+        _verify(session, module, other)
+        if isinstance(module, Model) and not module.backbone.fixed_size:
+            _check_uneven_size(session, module, other)
 
 
 def _inputs(module: Model | VLAD, clips: bool, mask: bool, grown: int) -> tuple[tuple[Tensor, ...], list[list[str]]]:
@@ -94,3 +100,15 @@ def _verify(session: Any, module: Model | VLAD, inputs: tuple[Tensor, ...]) -> N
     expected = module(*inputs)
     if not (gap := (torch.from_numpy(found) - expected).norm() / expected.norm()) <= _TOLERANCE:
         raise ValueError(f"ONNX Runtime's output differs from PyTorch's by {gap:.1e} of its length")
+
+
+def _check_uneven_size(session: Any, model: Model, inputs: tuple[Tensor, ...]) -> None:
+    """Some networks, such as MobileViT, branch in Python on whether the sides divide evenly."""
+    uneven = (inputs[0][..., 19:, 45:].contiguous(), *inputs[1:])
+    try:
+        _verify(session, model, uneven)
+    except (ValueError, AssertionError, RuntimeError):
+        logging.getLogger("attn_vlad").warning(
+            "this backbone's ONNX graph takes only sides that are multiples of %d, as read_photo gives them",
+            model.preprocessing.multiple,
+        )

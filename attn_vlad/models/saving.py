@@ -132,6 +132,8 @@ def _locate(source: PathLike) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
+    if folder.is_file():
+        raise ValueError(f"{source} is a file; `attn-vlad import` turns another project's checkpoint into a model")
     is_hub_name = isinstance(source, str) and source.count("/") == 1 and source[0].isalnum()
     if not is_hub_name or folder.parent.is_dir():
         raise FileNotFoundError(f"there is no model folder {source}")
@@ -145,7 +147,8 @@ def _locate(source: PathLike) -> Path:
 
 def _read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} is not a saved model: it has no {CONFIG}")
+        hint = f"; try {path.parent / 'model'}" * (path.parent / "model" / CONFIG).is_file()
+        raise FileNotFoundError(f"{path.parent} is not a saved model: it has no {CONFIG}{hint}")
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:

@@ -67,10 +67,11 @@ class RotationAndColour(Pretext):
     """
 
     def __init__(self, samples: Samples, clusters: int = 64, seed: int = 0) -> None:
-        self.heads = {"rotation and colour": 24, "HOG cluster": clusters}
         images = [x for x, _ in each_readable(samples, _IMAGES_FOR_CLUSTERS, torch.Generator().manual_seed(seed))]
-        if len(images) < clusters:
-            raise ValueError(f"expected at least {clusters} readable images for the HOG clusters, got {len(images)}")
+        if not images:
+            raise ValueError("expected at least one readable image to fit the HOG clusters to")
+        clusters = min(clusters, len(images))
+        self.heads = {"rotation and colour": 24, "HOG cluster": clusters}
         self.centres = kmeans(torch.cat([hog(part) for part in torch.stack(images).split(64)]), clusters, seed)
 
     def pose(self, pixels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

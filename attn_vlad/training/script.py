@@ -37,7 +37,11 @@ def parser(description: str | None, recipe: Recipe, **defaults: Any) -> argparse
     add("--features", help='a stage such as "layer3", or a ViT\'s facet (default: the last stage)')
     add("--reduce-dim", type=int, help="channels before pooling (default: 128 for a VLAD classifier)")
     add("--image-size", type=int, help=f"(default: {defaults['image_size']}, or a saved model's own)")
-    add("--model", type=Path, help="fine-tune this saved model under a new head; --pool attn_vlad upgrades a NetVLAD")
+    add(
+        "--model",
+        type=Path,
+        help="fine-tune this saved model (a classifier gets a new head); --pool attn_vlad upgrades a NetVLAD",
+    )
     for field in fields(recipe):
         default = getattr(recipe, field.name)
         kind: dict[str, Any] = {"action": switch} if isinstance(default, bool) else {"type": type(default)}

@@ -30,6 +30,7 @@ def import_checkpoint(
     source: str | None = None,
     whitening: PathLike | None = None,
     image_size: ImageSize | None = None,
+    use_exif: bool = False,
     layer_only: bool = False,
 ) -> Model | NetVLAD:
     """Another project's weights as a `Model` with its pre-processing, or as a layer if the file has no backbone.
@@ -40,6 +41,7 @@ def import_checkpoint(
         source: "pytorch-netvlad", "patch-netvlad", "lyakaap", "openibl", "hloc" or "dvg". By default the keys tell.
         whitening: OpenIBL's separate .h5 file.
         image_size: resize photos to this instead of as the project does.
+        use_exif: turn photos upright by their EXIF tag, which none of the projects does.
         layer_only: take the pooling layer alone, from under any backbone.
     """
     path = Path(path).expanduser()
@@ -61,7 +63,7 @@ def import_checkpoint(
         stock.finish()
         return layer.eval()
 
-    rule = keys.preprocessing if contents.mean is None else replace(keys.preprocessing, mean=contents.mean)
+    rule = replace(keys.preprocessing, mean=contents.mean or keys.preprocessing.mean, use_exif=use_exif)
     below = {key.removeprefix(keys.trunk): t for key, t in tensors.items() if key.startswith(keys.trunk)}
     backbone, trunk_keys = empty_trunk(below, rule if image_size is None else rule.resized(image_size))
     trunk = {
@@ -100,9 +102,10 @@ class _Stock:
     def finish(self) -> None:
         faults = self._faults | {"unexpected": list(self.tensors)}
         if report := "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items() if keys):
+            hint = ". In Python, layer_only=True takes the pooling layer from under another backbone"
             raise ValueError(
-                f"{self._subject}. Expected keys that are {report}. Found {_some(self._found)}. "
-                "layer_only=True takes the pooling layer from under another backbone"
+                f"{self._subject}. Expected keys that are {report}. Found {_some(self._found)}"
+                + hint * (len(self.tensors) > 0 and len(self._faults["missing"]) > 2)
             )
 
 
