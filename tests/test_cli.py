@@ -267,3 +267,15 @@ def test_import_writes_a_model_and_overwrites_nothing(cli):
     assert "will not overwrite" in cli("import whole.pth -o model", 1).err
     assert "no backbone" in cli("import layer.pth -o other", 1).err
     assert "Expected one of the keys" in cli("import whole.pth -o other --source hloc", 1).err
+
+
+@indexed
+def test_commands_that_run_no_network_load_neither_timm_nor_torchvision():
+    program = (
+        "import sys; from attn_vlad.cli.commands import app\n"
+        "for line in ('info index', 'index photos -o index', 'pairs index -o p.txt', 'export index -o d.h5'):\n"
+        "    app(line.split(), standalone_mode=False)\n"
+        "assert not {'timm', 'torchvision'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert Path("p.txt").read_text()

@@ -200,7 +200,7 @@ def test_init_from_data_never_leaves_batch_norm_a_lone_image():
 
 def test_a_hub_name_downloads_the_two_files(tmp_path):
     small().save_pretrained(tmp_path)
-    with mock.patch.object(saving, "snapshot_download", return_value=str(tmp_path)) as download:
+    with mock.patch("huggingface_hub.snapshot_download", return_value=str(tmp_path)) as download:
         assert av.load_model("someone/model").pool.num_clusters == 4
         with pytest.raises(FileNotFoundError, match="no model folder"):
             av.load_model(str(tmp_path / "typo"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..layers.inputs import check_choice
 
 ImageSize = int | tuple[int, int] | list[int]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HEAD_OUTPUTS = ("pre_logits", "logits")
 """Values of `features` that give a classifier's last hidden layer, or its output."""
 

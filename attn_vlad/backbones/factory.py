@@ -2,25 +2,28 @@
 
 import copy
 import difflib
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import nn
-from torchvision.models import list_models
 
 from .base import Backbone, ImageSize
-from .from_timm import TimmBackbone
-from .from_torchvision import TorchvisionBackbone
 from .isa import StackedISA
 from .multi_scale import MultiScale
 from .timm_networks import is_timm_name
 
+_CLASSES = {"timm": "TimmBackbone", "torchvision": "TorchvisionBackbone"}
+
+
+def _kind(name: str) -> Any:
+    """timm and torchvision take as long to import as torch, and many commands build no network."""
+    class_name = _CLASSES[name]
+    return getattr(import_module(f".from_{name}", __package__), class_name)
+
+
 # Each builder below leaves inference mode, since finding the unused parameters takes an autograd graph.
-_KINDS: dict[str, Any] = {"timm": TimmBackbone, "torchvision": TorchvisionBackbone}
-
-
 @torch.inference_mode(False)
 def create_backbone(
     name: str,
@@ -30,6 +33,8 @@ def create_backbone(
     options: dict[str, Any] | None = None,
 ) -> Backbone:
     """A timm model, or a torchvision one if timm lacks the name or it starts with "torchvision/"."""
+    from torchvision.models import list_models
+
     bare = name.removeprefix("torchvision/")
     if bare == name and is_timm_name(name):
         kind = "timm"
@@ -38,13 +43,15 @@ def create_backbone(
     elif Path(name).is_file():
         raise ValueError(f"{name} is a file; `attn-vlad import` turns another project's checkpoint into a model")
     else:
+        import timm
+
         similar = difflib.get_close_matches(bare, {*timm.list_models(), *list_models()})
         raise ValueError(
             f"{name!r} is neither a saved model's folder nor a name in timm or torchvision"
             + (f"; similar: {similar}" if similar else "")
         )
     try:
-        return _KINDS[kind].create(bare, pretrained, features, image_size, options or {})
+        return _kind(kind).create(bare, pretrained, features, image_size, options or {})
     except RuntimeError as error:
         if image_size is None or "input size" not in str(error):
             raise
@@ -57,7 +64,7 @@ def wrap_network(
 ) -> Backbone:
     """A backbone made from a copy of a timm or torchvision model."""
     is_timm = hasattr(network, "pretrained_cfg") and hasattr(network, "forward_features")
-    return (TimmBackbone if is_timm else TorchvisionBackbone)(copy.deepcopy(network), features, image_size)
+    return _kind("timm" if is_timm else "torchvision")(copy.deepcopy(network), features, image_size)
 
 
 @torch.inference_mode(False)
@@ -70,4 +77,4 @@ def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
         return StackedISA(image_size=image_size, **options)
     if config["kind"] == "multi_scale":
         return MultiScale(name, features, pretrained=False, image_size=image_size, **options)
-    return _KINDS[config["kind"]].create(name, False, features, image_size, options)
+    return _kind(config["kind"]).create(name, False, features, image_size, options)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
+
+from .base import IMAGENET_MEAN, IMAGENET_STD
 
 FIVE_CONV = "five_conv"
 
@@ -26,8 +27,8 @@ class FiveConv(nn.Module):
         self.pretrained_cfg = {
             "architecture": FIVE_CONV,
             "input_size": (in_chans, 32, 32),
-            "mean": IMAGENET_DEFAULT_MEAN,
-            "std": IMAGENET_DEFAULT_STD,
+            "mean": IMAGENET_MEAN,
+            "std": IMAGENET_STD,
         }
 
     def forward_features(self, images: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ from collections import OrderedDict
 from typing import Any, NamedTuple, Self
 
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision import models
 from torchvision.models import video
 
 from .base import (
     HEAD_OUTPUTS,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
     Backbone,
     ImageSize,
     Preprocessing,
@@ -129,7 +130,7 @@ class _InceptionInput(nn.Module):
     """From ImageNet's normalisation to the range ±1, as `transform_input=True` does."""
 
     def forward(self, images: Tensor) -> Tensor:
-        channels = zip(images.unbind(1), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, strict=True)
+        channels = zip(images.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
         return torch.stack([2 * (channel * std + mean) - 1 for channel, mean, std in channels], 1)
 
 

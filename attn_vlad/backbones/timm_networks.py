@@ -1,8 +1,7 @@
-"""Building timm networks, and reading their stages and pre-processing."""
+"""Building timm networks, and reading their stages and pre-processing. timm itself loads on first use."""
 
 from typing import Any
 
-import timm
 from torch import Tensor
 
 from .base import ImageSize, Preprocessing, as_size, channel_statistics, first_convolution
@@ -13,6 +12,8 @@ _ANY_SIZE = ["vision_transformer", "vision_transformer_hybrid", "eva", "deit"]
 
 
 def is_timm_name(name: str) -> bool:
+    import timm
+
     return name == FIVE_CONV or timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
@@ -20,6 +21,8 @@ def create_network(
     name: str, pretrained: bool, image_size: ImageSize | None, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The network, and `options` with the defaults that let it take `image_size`."""
+    import timm
+
     if timm.models.is_model_in_modules(name, _ANY_SIZE):
         pads = "hybrid" not in timm.models.model_entrypoint(name).__module__
         options = {"dynamic_img_size": True, "dynamic_img_pad": pads} | options
@@ -56,6 +59,8 @@ def stage_maps(network: Any, images: Tensor, stages: list[int]) -> list[Tensor]:
 
 
 def preprocessing_of(network: Any, image_size: ImageSize | None) -> Preprocessing:
+    import timm
+
     data = timm.data.resolve_model_data_config(network)
     embedding = getattr(network, "patch_embed", None)
     built_for = getattr(embedding, "img_size", None) or data["input_size"][1:]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
-from torchvision.transforms.functional import rgb_to_grayscale
 
 from ..backbones import Backbone, Preprocessing
 from ..layers import AveragePool
@@ -65,5 +64,7 @@ def _prepared(images: Tensor, rule: Preprocessing) -> Tensor:
     if size != images.shape[2:]:
         pixels = interpolate(pixels, size, mode="bilinear", antialias=True)
     if len(rule.mean) == 1:
+        from torchvision.transforms.functional import rgb_to_grayscale
+
         pixels = rgb_to_grayscale(pixels)
     return rule.normalize(pixels)

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
@@ -138,7 +138,7 @@ def _locate(source: PathLike) -> Path:
     if not is_hub_name or folder.parent.is_dir():
         raise FileNotFoundError(f"there is no model folder {source}")
     try:
-        return Path(snapshot_download(str(source), allow_patterns=[CONFIG, WEIGHTS]))
+        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=[CONFIG, WEIGHTS]))
     except (OSError, ValueError) as error:
         raise FileNotFoundError(
             f"{source} is neither a folder nor a model that Hugging Face serves: {error}"

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
 from ...backbones import Preprocessing
+from ...backbones.base import IMAGENET_MEAN, IMAGENET_STD
 
-_IMAGENET = Preprocessing(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, (480, 640), "keep")
+_IMAGENET = Preprocessing(IMAGENET_MEAN, IMAGENET_STD, (480, 640), "keep")
 # MatConvNet's VGG-16 takes pixels from 0 to 255, less this mean.
 _MATCONVNET = replace(_IMAGENET, mean=(123.68 / 255, 116.779 / 255, 103.939 / 255), std=(1 / 255,) * 3)
 

@@ -1,6 +1,7 @@
 """Recognising the torchvision trunks that NetVLAD projects keep in an `nn.Sequential`."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import torch
 
@@ -22,6 +23,7 @@ def empty_trunk(tensors: Tensors, preprocessing: Preprocessing) -> tuple[Backbon
         last, least = "layer4" if any(key.startswith("7.") for key in tensors) else "layer3", 16
     else:
         name, last, least = ("alexnet", "features.10", 32) if kernel == (11,) else ("vgg16", "features.28", 16)
+    import_module("torchvision")  # Outside the next block, so that any tensors of its own are real.
     with torch.device("meta"):
         backbone = create_backbone(f"torchvision/{name}", False, last, 64)
     backbone.preprocessing = replace(preprocessing, multiple=least)
