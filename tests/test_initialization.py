@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.functional import normalize
 from torch.utils.data import DataLoader, TensorDataset
 
 import attn_vlad as av
-from attn_vlad.layers import vocabulary, whitening
+from attn_vlad.layers import pca, vocabulary
 from attn_vlad.layers.kmeans import kmeans
 from attn_vlad.layers.vocabulary import sample_rows
 from benchmarks.timing import peak_bytes
@@ -152,7 +153,7 @@ def test_whitening_refuses_what_it_cannot_fit(data, message):
 
 
 def test_whitening_long_descriptors_builds_no_covariance_and_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(whitening, "_LONG", 1e7)
+    monkeypatch.setattr(pca, "_LONG", 1e7)
     descriptors = torch.randn(50, 32_768)
     assert peak_bytes(lambda: av.Whitening.fit(descriptors, 16)) < 4 * descriptors.nbytes
     assert capsys.readouterr().err.count("whitening 50 descriptors") == 3
@@ -169,3 +170,15 @@ def test_alpha_is_positive_whatever_the_order_of_rows_and_centres(bias):
     ]
     assert min(alphas) == pytest.approx(max(alphas))
     assert min(alphas) > 1
+
+
+def test_few_axes_of_a_large_matrix_come_from_a_subspace_and_still_whiten_exactly(monkeypatch):
+    data = torch.randn(900, 700) * torch.arange(1, 701) ** -0.5 + 3
+    best = torch.linalg.svdvals(data - data.mean(0))[:8].square().sum()
+    monkeypatch.setattr(pca, "_LONG", 1e9)
+    with mock.patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:
+        plain, white = (av.Whitening.fit(data, 8, shrinkage=shrinkage) for shrinkage in (1, 0))
+    assert [call.args[0].shape for call in eigh.call_args_list] == [(16, 16)] * 2
+    assert (data @ plain.weight.T + plain.bias).square().sum() > 0.999 * best
+    covariance = torch.cov((data @ white.weight.T).T)
+    torch.testing.assert_close(covariance / covariance[0, 0], torch.eye(8), atol=1e-3, rtol=0)

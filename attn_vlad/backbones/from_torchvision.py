@@ -109,7 +109,10 @@ class TorchvisionBackbone(Backbone):
     ) -> Self:
         if name.startswith("vit_") and image_size is not None:
             options = {"image_size": as_size(image_size)[0]} | options
-        network = models.get_model(name, weights="DEFAULT" if pretrained else None, **options)
+        if pretrained or not name.startswith(("vgg", "alexnet")) or features in HEAD_OUTPUTS:
+            network = models.get_model(name, weights="DEFAULT" if pretrained else None, **options)
+        else:
+            network = _without_classifier(name, options)
         return cls(network, features, image_size, name, options)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -132,6 +135,18 @@ class _InceptionInput(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         channels = zip(images.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
         return torch.stack([2 * (channel * std + mean) - 1 for channel, mean, std in channels], 1)
+
+
+def _without_classifier(name: str, options: dict[str, Any]) -> nn.Module:
+    """A random VGG or AlexNet. Filling the classifier, which is cut off anyway, would take most of a second."""
+    with torch.device("meta"):
+        network = models.get_model(name, **options)
+    for part in network.features.to_empty(device=torch.get_default_device()):
+        if hasattr(part, "reset_parameters"):
+            part.reset_parameters()
+        if isinstance(part, nn.Conv2d):
+            nn.init.kaiming_normal_(part.weight, mode="fan_out", nonlinearity="relu")
+    return network
 
 
 def _classifier(network: Any, features: str | int | None) -> nn.Module:

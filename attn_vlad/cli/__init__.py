@@ -1,5 +1,7 @@
 """The `attn-vlad` command. It parses and prints; each command imports what it needs, so `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -8,6 +10,13 @@ import typer
 from ..extras import MissingExtraError
 from .commands import app
 from .output import log_to_terminal, say
+
+
+def start() -> None:
+    """`main` in a process of its own. Garbage collection at import and exit takes a third of a short command."""
+    gc.set_threshold(20_000, 50)
+    atexit.register(gc.freeze)
+    main()
 
 
 def main() -> None:

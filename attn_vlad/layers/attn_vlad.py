@@ -115,20 +115,19 @@ class AttnVLAD(VLAD):
         if not keep_positions:
             return state, None
 
-        gate = reference.spatial_gate(result.scores, operands, options)
+        # One split, since each separate slice would fill a whole [B,R,N] gradient.
+        scores = list(result.scores.split([row.shape[0] for row in rows], 1))
+        gate = None if operands.gate_bias is None else reference.gate(scores[1][:, 0] + operands.gate_bias)
         needs_assignments = explain or "softmax" in self.non_local_weight
         assignments = reference.assign(result.scores, operands, options) if needs_assignments else None
-        start = options.choices + (gate is not None)
-        for branch in positional:
-            projected = result.scores[:, start : start + branch.projection.shape[0]]
-            start += branch.projection.shape[0]
+        for branch, projected in zip(positional, scores[1 + (gate is not None) :], strict=True):
             if branch.affinity == "covariance":
-                factors = [result.norms, gate, given.weights]
+                factor = reference.multiply(result.norms, gate, given.weights)
             else:
-                factors = [gate if gate_descriptors else None]
-            if (factor := reference.multiply(*factors)) is not None:
-                projected = projected * factor[:, None]
-            state.correlations[branch.affinity] = branch.from_positions(projected, assignments, given.mask, backend)
+                factor = gate if gate_descriptors else None
+            state.correlations[branch.affinity] = branch.from_positions(
+                projected, factor, assignments, given.mask, backend
+            )
         if not explain:
             return state, None
 

@@ -68,7 +68,7 @@ class NonLocalCorrelation(nn.Module):
             if self.affinity == "dot":
                 return self.from_sums(shares @ descriptors)
             projected = self.projection.to(dtype) @ descriptors.transpose(1, 2)
-            return self.from_positions(projected, shares, given.mask, ops.choose_backend(self.backend))
+            return self.from_positions(projected, None, shares, given.mask, ops.choose_backend(self.backend))
 
     def from_sums(self, sums: Tensor) -> Tensor:
         """Z for "dot" from M = AᵀX̂ [B,K,D], at a cost that does not depend on N."""
@@ -76,11 +76,14 @@ class NonLocalCorrelation(nn.Module):
         return theta @ phi.transpose(1, 2)
 
     def from_positions(
-        self, projected: Tensor, assignments: Tensor | None, mask: Tensor | None, backend: str
+        self, projected: Tensor, factor: Tensor | None, assignments: Tensor | None, mask: Tensor | None, backend: str
     ) -> Tensor:
-        """Z for the other forms from `projection` times each descriptor [B,·,N], and the assignments [B,K,N]."""
+        """Z for the other forms, from `projection` times each descriptor [B,·,N], a further `factor` [B,N] on that,
+        and the assignments [B,K,N]."""
         if self.affinity == "covariance":
-            return projected @ projected.transpose(1, 2)
+            weights = torch.ones_like(projected[:, 0]) if factor is None else factor.square()
+            return ops.second_moment(projected, weights, backend)
+        projected = projected if factor is None else projected * factor[:, None]
         assert assignments is not None
         theta, phi = projected.transpose(1, 2).chunk(2, dim=2)
         return assignments @ ops.attend(SOFTMAX_SCALE * theta, phi, assignments.transpose(1, 2), mask, backend)

@@ -1,6 +1,5 @@
 """PCA with whitening, as a module."""
 
-import sys
 from collections.abc import Iterable
 from typing import Self
 
@@ -9,12 +8,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
-from ..ops.products import product
 from .inputs import check_count
-
-_BLOCK = 1024
-# Multiply-adds from which a fit takes long enough to show its progress.
-_LONG = 1e12
+from .pca import principal_components
 
 
 class Whitening(nn.Module):
@@ -63,7 +58,7 @@ class Whitening(nn.Module):
             mean = data.mean(0, dtype=ops.wide(data.dtype))
             if not mean.isfinite().all():
                 raise ValueError("expected finite descriptors, got NaN or infinity")
-            variances, axes = _principal_components(data - mean, out_features)
+            variances, axes = principal_components(data - mean, out_features)
             axes *= ((1 - shrinkage) * variances / variances[0] + shrinkage).clamp_min(1e-9).rsqrt()[:, None]
             return cls.from_weights(axes, -(axes @ mean))
 
@@ -77,31 +72,3 @@ class Whitening(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
-
-
-def _principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The largest variances [count], up to a factor, and their axes [count, size], through the smaller Gram matrix."""
-    few = centred.shape[0] < centred.shape[1]
-    rows = centred if few else centred.T.contiguous()
-    is_long = len(rows) * rows.numel() >= _LONG
-
-    def report(step: str) -> None:
-        if is_long:
-            print(f"whitening {len(centred)} descriptors: {step}", file=sys.stderr, flush=True)
-
-    report("1/3, their products")
-    gram = rows.new_zeros(len(rows), len(rows))
-    # `eigh` reads only the lower triangle, so half of the products suffice.
-    for start in range(0, len(rows), _BLOCK):
-        stop = start + _BLOCK
-        gram[start:stop, :stop] = product(rows[start:stop], rows[:stop].T[None])[0]
-    report("2/3, the eigenvectors, which take longest")
-    variances, vectors = torch.linalg.eigh(gram)
-    variances, vectors = variances.flip(0)[:count], vectors[:, -count:].flip(1).T.contiguous()
-    if not variances[0] > 0:
-        raise ValueError("expected descriptors that differ, got copies of one")
-    report("3/3, the axes")
-    axes = nn.functional.normalize(product(vectors, centred[None])[0]) if few else vectors
-    # Beyond the data's rank an axis is rounding noise.
-    axes[variances < variances[0] * 10 * torch.finfo(variances.dtype).eps] = 0
-    return variances, axes

@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from . import reference, registry
 from .operands import Operands, Options, Residuals
+from .products import product
 
 
 def full_precision(x: Tensor) -> AbstractContextManager:
@@ -75,6 +76,27 @@ class AttendFunction(Function):
         if torch.is_grad_enabled():
             return None, *_differentiate(lambda *t: [reference.attend(*t)], ctx.saved_tensors, [upstream])
         return upstream, None, None, None, None
+
+
+class SecondMomentFunction(Function):
+    """The result is symmetric, so its backward pass needs one product where autograd would run two."""
+
+    @staticmethod
+    def forward(ctx: Any, columns: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(columns, weights)
+        return reference.second_moment(columns, weights)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        columns, weights = ctx.saved_tensors
+        with full_precision(columns):
+            both = upstream + upstream.mT
+            if _needs_reference(upstream) or torch.compiler.is_compiling():
+                pull = both @ columns
+                return pull * weights[:, None], (pull * columns).sum(1) / 2
+            pull = product(both, columns)
+            d_weights = (pull * columns).sum(1).div_(2)
+            return pull.mul_(weights[:, None]), d_weights
 
 
 def _needs_reference(upstream: Tensor) -> bool:

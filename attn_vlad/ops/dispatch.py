@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from . import reference, registry
-from .autograd import AggregateFunction, AttendFunction, NormalizeFunction
+from .autograd import AggregateFunction, AttendFunction, NormalizeFunction, SecondMomentFunction
 from .operands import Aggregate, Backend, Operands, Options, Residuals
 
 # There, `is_exporting` is true under plain `torch.compile` too.
@@ -47,6 +47,13 @@ def normalize(residuals: Residuals, eps: float, dtype: torch.dtype, backend: str
     if not _needs_gradient(residuals):
         return registry.normalize(residuals, eps, dtype, backend)
     return NormalizeFunction.apply(eps, dtype, backend, *residuals)
+
+
+def second_moment(columns: Tensor, weights: Tensor, backend: str) -> Tensor:
+    """`reference.second_moment`. Call it with autocast off."""
+    if backend == "reference" or not _needs_gradient((columns, weights)):
+        return reference.second_moment(columns, weights)
+    return SecondMomentFunction.apply(columns, weights)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, backend: str) -> Tensor:

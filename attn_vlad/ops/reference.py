@@ -81,6 +81,11 @@ def normalize(residuals: Residuals, eps: float, dtype: torch.dtype) -> Tensor:
     return vlad.to(dtype)
 
 
+def second_moment(columns: Tensor, weights: Tensor) -> Tensor:
+    """The sum [B,d,d] of the outer products of `columns` [B,d,N], each with its weight [B,N]."""
+    return (columns * weights[:, None]) @ columns.transpose(1, 2)
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None) -> Tensor:
     """Rows of `values` [B,N,K] averaged by the row softmax of `queries`·`keys`ᵀ [B,N,N] plus `key_bias` [B,1,N]."""
     affinity = queries @ keys.transpose(1, 2)

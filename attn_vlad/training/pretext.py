@@ -95,7 +95,7 @@ class MixedRotations(Pretext):
 
     def pose(self, pixels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         own = torch.arange(len(pixels), device=pixels.device)
-        contrast, other = pixels.float().flatten(2).var(2).sum(1), own.roll(1)
+        contrast, other = torch.cat([_contrast(part) for part in pixels.split(16)]), own.roll(1)
         leads = contrast >= contrast[other]
         mixed, target = torch.zeros_like(pixels, dtype=torch.float32), torch.zeros_like(own)
         for images, least in ((own.where(leads, other), self._STRONG), (other.where(leads, own), self._WEAK)):
@@ -104,6 +104,12 @@ class MixedRotations(Pretext):
             mixed.addcmul_(_reordered(_turned(pixels[images], turns), orders), brightness.to(pixels.device), value=0.5)
             target = 4 * target + turns
         return mixed.round_().clamp_max_(255).byte(), target[:, None]
+
+
+def _contrast(pixels: Tensor) -> Tensor:
+    """Each image's variance, summed over its channels. `var` itself is several times slower on a CPU."""
+    values = pixels.flatten(2).float()
+    return values.sub_(values.mean(2, keepdim=True)).square_().sum((1, 2))
 
 
 def _draw(choices: int, pixels: Tensor, generator: torch.Generator) -> Tensor:
