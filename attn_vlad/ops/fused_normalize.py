@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from .operands import Residuals, empty_descriptor
+from .pieces import ACCELERATOR_PIECE, CPU_PIECE
 from .reference import reciprocal
 
 
@@ -42,7 +43,7 @@ def normalize_backward(residuals: Residuals, eps: float, upstream: Tensor) -> li
     row_norms, intra, outer, joint = _scales(rows, tail, eps)
 
     # A full row loses the gradient along itself; a fading row only its share of that along the whole vector.
-    along_rows = (d_head * rows).sum(2, keepdim=True).mul_(intra)
+    along_rows = _row_dots(d_head, rows).mul_(intra)
     along_vlad = along_rows.sum(1, keepdim=True).mul_(outer)
     along = torch.where(row_norms > eps, along_rows, along_vlad * outer).mul_(intra)
     d_tail = None
@@ -58,6 +59,12 @@ def normalize_backward(residuals: Residuals, eps: float, upstream: Tensor) -> li
 
 def centroid_gradient(mass: Tensor, d_sums: Tensor) -> Tensor:
     return torch.bmm(mass.T.neg().contiguous()[:, None], d_sums.transpose(0, 1))[:, 0]
+
+
+def _row_dots(first: Tensor, second: Tensor) -> Tensor:
+    """[B,K,1] from two tensors [B,K,D], in steps whose products stay in cache."""
+    step = max(1, (CPU_PIECE if first.is_cpu else ACCELERATOR_PIECE) // max(1, first.shape[1] * first.shape[2]))
+    return torch.cat([(a * b).sum(2, keepdim=True) for a, b in zip(first.split(step), second.split(step), strict=True)])
 
 
 def _scales(rows: Tensor, tail: Tensor | None, eps: float) -> _Scales:

@@ -27,7 +27,8 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         if dense and (flip or samples >= 4):
             result = _linear(right.mT, left).mT if flip else conv2d(right[..., None], left[..., None, None])[..., 0]
             return result if out is None else out.copy_(result)
-        if work >= enough and samples:
+        # oneDNN wants `left` row-major, and few columns do not repay turning it.
+        if work >= enough and samples and (flip or left.stride(-1) == 1 or columns >= 96):
             return _each_sample(left, right, flip, out)
     left = left.expand(samples, -1, -1)
     if out is not None:
