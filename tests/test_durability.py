@@ -72,7 +72,7 @@ def test_after_kill_9_the_same_command_finishes_the_job(job, target, nth, left):
 
 def test_a_full_disk_loses_nothing(job):
     index = av.Index.create(job[3], job[5])
-    index.catalogue.sql.execute("PRAGMA max_page_count = 40")
+    index.catalogue.sql.execute("PRAGMA max_page_count = 80")
     with pytest.raises(OSError, match="disk is full"):
         index.update(job[1])
     kept = len(av.Index.open(job[3]))

@@ -93,7 +93,7 @@ def test_initialised_weights_with_nearly_empty_clusters(name, shape, first, dtyp
 @pytest.mark.parametrize(("processors", "positions"), [(2, 70), (4, 600)])
 @pytest.mark.parametrize("target", ["assignment", "descriptor"])
 def test_bfloat16_reads_x_once_with_gates_masks_and_weights(processors, positions, target):
-    layer = perturb(av.AttnVLAD(40, 5, num_ghosts=1, spatial_target=target)).to(DEVICE)
+    layer = perturb(av.AttnVLAD(40, 5, "both", "dot", num_ghosts=1, spatial_target=target)).to(DEVICE)
     x, weights = torch.randn(2, positions, 40, device=DEVICE).bfloat16(), torch.rand(2, positions, device=DEVICE)
     mask = weights > 0.2
     x[~mask] = torch.nan

@@ -41,20 +41,20 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     console, tenths = Console(stderr=True), 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal tenths
+        if total > 32 and 10 * done // total > tenths:
+            tenths = 10 * done // total
+            say(f"{label}: {done}/{total}")
+
+    if not console.is_terminal:
+        yield log
+        return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
-    ) as bar:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task(label, total=None)
-
-        def update(done: int, total: int) -> None:
-            nonlocal tenths
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and total > 32 and 10 * done // total > tenths:
-                tenths = 10 * done // total
-                say(f"{label}: {done}/{total}")
-
-        yield update
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool = False) -> None:

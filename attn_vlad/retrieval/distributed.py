@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,6 +62,8 @@ def launched_team(device: str | None, full_precision: bool) -> Iterator[Team | N
         return
     if device in (None, "cuda") and torch.cuda.is_available():
         device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    # Imported later, its dependencies would hold on to the process group, which can then abort the process at exit.
+    import_module("timm")
     # The others wait while the first lists the folder, which may take hours on a network drive.
     distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
