@@ -352,3 +352,18 @@ def test_bfloat16_spares_isa_s_filters_and_a_combined_model_s_pooling(monkeypatc
         name for name, _ in combined.named_parameters() if name.startswith("backbone.members.1.backbone")
     }
     assert isa.first.weight.dtype == torch.float32
+
+
+def test_an_iterator_of_frames_is_stored_as_it_comes(tmp_path, model_folder):
+    index, waiting, reports = av.Index.create(tmp_path / "index", model_folder), [], []
+
+    def video(count):
+        for seed in range(count):
+            waiting.append(seed - len(index))
+            yield frame(seed)
+
+    summary = index.add(video(150), range(500, 650), range(150), progress=lambda *report: reports.append(report))
+    assert (summary.added, max(waiting), reports[-1]) == (150, 63, (150, 150))
+    assert [(best.id, best.metadata) for (best,) in index.search(map(frame, (3, 140)), 1)] == [(503, 3), (640, 140)]
+    with pytest.raises(ValueError, match="ids for each of 70 photos, got 66; the first 64 are in the index"):
+        index.add(video(70), range(66))

@@ -22,12 +22,14 @@ from ..models import Model
 from . import storage, sync
 from .catalogue import Catalogue, Entry, Id, from_key
 from .distributed import Team
-from .encoder import Encoder, choose_device, pooling_of
+from .encoder import Encoder, choose_device, chunks, pooling_of
 from .searcher import Match, Searcher
 from .vectors import wants_compression
 from .writer import SETTLED, Progress, Summary, Writer
 
 Device = str | torch.device | None
+# Frames of an iterator that are held at once.
+_STREAM_CHUNK = 64
 
 
 class Index:
@@ -127,18 +129,32 @@ class Index:
         """Add one photo, or several with one id and one item of `metadata` (anything JSON can hold) for each.
 
         A file's id defaults to its path, and a frame's to the next free integer. An id that is taken is an error
-        unless `replace` is set, except that a file may be added again under its own path.
+        unless `replace` is set, except that a file may be added again under its own path. A list is checked
+        whole before anything is written; an iterator, such as a video's frames, is read and stored part by part.
         """
         items, one = _listed_photos(photos)
         names = None if ids is None else [ids] if one else _listed("ids", ids)
         extras = None if metadata is None else [metadata] if one else _listed("metadata", metadata)
-        for label, values in (("ids", names), ("metadata", extras)):
-            if values is not None and len(values) != len(items):
-                raise ValueError(f"expected {label} for each of {len(items)} photos, got {len(values)}")
-        summary = Summary()
+        summary, done = Summary(), 0
+
+        def check_lengths(count: int, is_all: bool) -> None:
+            for label, values in (("ids", names), ("metadata", extras)):
+                if values is not None and (len(values) < count or (is_all and len(values) > count)):
+                    kept = f"; the first {done} are in the index" * bool(done)
+                    raise ValueError(f"expected {label} for each of {count} photos, got {len(values)}{kept}")
+
+        def report(count: int, size: int) -> None:
+            if progress is not None:
+                progress(done + count, len(names or extras or []) or done + size)
+
         with self._writing():
-            entries = self._entries(items, names, extras, replace)
-            self._writer.write(zip(entries, items, strict=True), len(items), summary, progress)
+            for part in [items] if isinstance(items, list) else chunks(items, _STREAM_CHUNK):
+                check_lengths(done + len(part), is_all=part is items)
+                own_ids, own_extras = (values and values[done : done + len(part)] for values in (names, extras))
+                entries = self._entries(part, own_ids, own_extras, replace)
+                self._writer.write(zip(entries, part, strict=True), len(part), summary, report)
+                done += len(part)
+        check_lengths(done, is_all=True)
         if summary.skipped and not summary.added:
             raise PhotoError(summary.skipped[0])
         return summary
@@ -296,15 +312,15 @@ class Index:
         return row
 
 
-def _listed_photos(photos: Any) -> tuple[list[Any], bool]:
-    """The photos as a list, and whether the caller gave a single one."""
+def _listed_photos(photos: Any) -> tuple[Iterable[Any], bool]:
+    """The photos as a list, or as an iterator if they came as one, and whether the caller gave a single one."""
     if is_file(photos) and Path(photos).expanduser().is_dir():
         return list_photos([photos]), False
     is_array = isinstance(photos, np.ndarray | Tensor)
     one = photos.ndim != 4 if is_array else is_file(photos) or not isinstance(photos, Iterable)
-    if isinstance(photos, Iterator):
-        photos = map(copy.deepcopy, photos)  # A camera may refill one buffer.
-    return [Path(photo).expanduser() if is_file(photo) else photo for photo in ([photos] if one else photos)], one
+    items = (Path(photo).expanduser() if is_file(photo) else photo for photo in ([photos] if one else photos))
+    # A camera may refill one buffer.
+    return map(copy.deepcopy, items) if isinstance(photos, Iterator) else list(items), one
 
 
 def _listed(label: str, values: Any) -> list[Any]:
