@@ -142,10 +142,12 @@ def _without_classifier(name: str, options: dict[str, Any]) -> nn.Module:
     with torch.device("meta"):
         network = models.get_model(name, **options)
     for part in network.features.to_empty(device=torch.get_default_device()):
-        if hasattr(part, "reset_parameters"):
-            part.reset_parameters()
-        if isinstance(part, nn.Conv2d):
+        # Each as torchvision initialises it.
+        if isinstance(part, nn.Conv2d) and isinstance(network, models.VGG):
             nn.init.kaiming_normal_(part.weight, mode="fan_out", nonlinearity="relu")
+            nn.init.zeros_(part.get_parameter("bias"))
+        elif hasattr(part, "reset_parameters"):
+            part.reset_parameters()
     return network
 
 

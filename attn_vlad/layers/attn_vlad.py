@@ -116,7 +116,7 @@ class AttnVLAD(VLAD):
             return state, None
 
         # One split, since each separate slice would fill a whole [B,R,N] gradient.
-        scores = list(result.scores.split([row.shape[0] for row in rows], 1))
+        scores = result.scores.split([row.shape[0] for row in rows], 1)
         gate = None if operands.gate_bias is None else reference.gate(scores[1][:, 0] + operands.gate_bias)
         needs_assignments = explain or "softmax" in self.non_local_weight
         assignments = reference.assign(result.scores, operands, options) if needs_assignments else None

@@ -37,13 +37,11 @@ def save_model(model: Model, folder: PathLike) -> None:
             "load_model(folder, network=...), passing the model that replace_pooling was given",
             stacklevel=3,
         )
-    tensors = {
-        name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in model.state_dict().items()
-    }
+    weights = to_safetensors(model.state_dict())
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(config_text(config), "utf-8")
-        weights_path.write_bytes(save(tensors))
+        weights_path.write_bytes(weights)
 
 
 def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
@@ -65,7 +63,7 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
     load_strictly(model, tensors, str(folder / WEIGHTS))
     model.backbone.origin = 0
     for tensor in model.backbone.state_dict().values():
-        model.backbone.origin = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, model.backbone.origin)
+        model.backbone.origin = zlib.crc32(raw_bytes(tensor), model.backbone.origin)
     return model.eval()
 
 
@@ -84,6 +82,17 @@ def model_config(model: Model) -> dict[str, Any]:
         "whitening": None if model.whitening is None else model.whitening.out_features,
         "num_classes": model.num_classes,
     }
+
+
+def to_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """From copies, since safetensors refuses shared and non-contiguous tensors."""
+    copies = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    return save(copies, metadata)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The values in row-major order, for a checksum."""
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def config_text(config: dict[str, Any]) -> str:

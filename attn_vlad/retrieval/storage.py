@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
 
 from ..extras import require
 from ..files import PathLike, replacing
 from ..models import Model, load_model
-from ..models.saving import model_config
+from ..models.saving import model_config, raw_bytes
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
 from .encoder import DEFAULT_MODEL, retrieval_model
 
@@ -35,13 +34,12 @@ def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool
     if (path / CATALOGUE).exists():
         catalogue = open_catalogue(path)
         recorded = from_key(catalogue.setting("model"))
-        if _is_backbone_name(source):
-            same = source == recorded
-        else:
-            same = source is None or _is_model_of(catalogue, _resolve(source, ignore_exif))
+        by_name = source is None or _is_backbone_name(source)
+        same = source in (None, recorded) if by_name else _is_model_of(catalogue, _resolve(source, ignore_exif))
         if not same:
             raise ValueError(f"the index {path} was built with another model ({recorded}); build a new one elsewhere")
-        if ignore_exif and load_network(catalogue).preprocessing.use_exif:
+        # A whole model was compared with its EXIF rule already.
+        if by_name and ignore_exif and load_network(catalogue).preprocessing.use_exif:
             raise ValueError(f"the index {path} turns its photos by their EXIF tag; build a new one elsewhere")
         return catalogue
 
@@ -96,7 +94,7 @@ def fingerprint(model: Model) -> str:
     rule = model.preprocessing
     digest = hashlib.sha256(json.dumps([rule.mean, rule.std, rule.size]).encode())
     for _, tensor in sorted(model.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 

@@ -6,14 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from ..files import replacing
 from ..models import Model
-from ..models.saving import config_text, model_config
+from ..models.saving import config_text, model_config, to_safetensors
 from .batches import Loader
 from .objectives import Objective
 from .recipe import Recipe
@@ -51,10 +49,11 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, run: dict[str, Any]) -> 
     tensors = {f"model/{name}": tensor for name, tensor in checkpoint.model.items()}
     for number, moments in checkpoint.optimizer.items():
         tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in moments.items()}
-    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
     state = {"epoch": checkpoint.epoch, "step": checkpoint.step, "scaler": checkpoint.scaler, "run": run}
     with replacing(path) as partial:
-        partial.write_bytes(save(tensors, {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)}))
+        partial.write_bytes(
+            to_safetensors(tensors, {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)})
+        )
 
 
 def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
