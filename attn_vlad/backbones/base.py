@@ -1,6 +1,7 @@
 """What every backbone offers: local descriptors, and a record of the images that it expects."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..layers.inputs import check_choice
+from ..layers.inputs import check_choice, check_count
 
 ImageSize = int | tuple[int, int] | list[int]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -43,6 +44,14 @@ class Preprocessing:
     def __post_init__(self) -> None:
         for name in ("mean", "std", "size"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        finite = all(map(math.isfinite, self.mean + self.std))
+        if not self.mean or len(self.std) not in (1, len(self.mean)) or not finite or 0 in self.std:
+            raise ValueError(f"expected a mean and a non-zero std for each channel, got {self.mean} and {self.std}")
+        as_size(list(self.size))
+        check_count("multiple", self.multiple)
+        if not self.max_side >= 1:
+            raise ValueError(f"expected a max_side of at least 1, got {self.max_side}")
+        check_choice("use_exif", self.use_exif, (True, False))
         check_choice("resize", self.resize, ("area", "stretch", "keep"))
         check_choice("resampling", self.resampling, ("fast", "pillow_bilinear", "torch_bilinear", "opencv_area"))
 
@@ -84,11 +93,17 @@ class Backbone(nn.Module):
     example_frames: int = 16
     fixed_size: bool = False
     """It takes the height and width of `preprocessing.size` alone."""
-    config_is_guessed: bool = False
-    """The network came ready-made, so `config` may miss how it was built."""
+    came_ready_made: bool = False
+    """The network was built by the user, with the user's own classes, or from another party's config."""
+    _built_as: str | None = None
 
     origin: int | None = None
     """A checksum of the weights as `load_model` read them, which tells two starts of a training run apart."""
+
+    @property
+    def config_is_guessed(self) -> bool:
+        """Whether `config` may miss how the network was built, or a later change such as another stride."""
+        return self.came_ready_made or self._built_as not in (None, repr(self))
 
     def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
         """Cast the weights that bear `dtype`, and return the dtype that inputs should then have."""
@@ -122,7 +137,8 @@ class Backbone(nn.Module):
         return None
 
     def record_shape(self, output: Tensor) -> None:
-        """Set `dim` and `position_axes` from one output."""
+        """Set `dim` and `position_axes` from one output of the finished network."""
+        self._built_as = repr(self)
         self.dim, self.position_axes = output.shape[2 if output.ndim == 3 else 1], output.ndim - 2
 
     def example(self, size: tuple[int, ...] | None = None) -> Tensor:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..layers.inputs import check_choice
 from .base import Backbone, ImageSize
 from .isa import StackedISA
 from .multi_scale import MultiScale
-from .timm_networks import is_timm_name
+from .timm_networks import is_timm_name, registered_name
 
 _CLASSES = {"timm": "TimmBackbone", "torchvision": "TorchvisionBackbone"}
 
@@ -72,9 +73,15 @@ def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
     """The network that a backbone's `config` describes, with random weights. Nothing is downloaded."""
     if ":" in config["name"]:
         raise ValueError(f"expected the name of an architecture, got {config['name']!r}")
-    name, features, options = config["name"], config["features"], config["options"]
-    if config["kind"] == "isa":
+    kind, name, features, options = (config[key] for key in ("kind", "name", "features", "options"))
+    check_choice("the backbone's kind", kind, (*_CLASSES, "multi_scale", "isa"))
+    if kind == "isa":
         return StackedISA(image_size=image_size, **options)
-    if config["kind"] == "multi_scale":
-        return MultiScale(name, features, pretrained=False, image_size=image_size, **options)
-    return _kind(config["kind"]).create(name, False, features, image_size, options)
+    known = name if kind == "torchvision" else registered_name(name)
+    if kind == "multi_scale":
+        backbone = MultiScale(known, features, pretrained=False, image_size=image_size, **options)
+    else:
+        backbone = _kind(kind).create(known, False, features, image_size, options)
+    if known != name:
+        backbone.config["name"] = name
+    return backbone

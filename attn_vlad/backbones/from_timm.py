@@ -15,7 +15,7 @@ from .base import (
 )
 from .facets import FACETS, cut_at_facet
 from .pruning import drop_unused
-from .timm_networks import create_network, name_of, preprocessing_of, stage_index, stage_maps
+from .timm_networks import create_network, is_foreign, name_of, preprocessing_of, stage_index, stage_maps
 
 
 class TimmBackbone(Backbone):
@@ -34,7 +34,7 @@ class TimmBackbone(Backbone):
     ) -> None:
         super().__init__()
         self.network, self.training = network, network.training
-        self.config_is_guessed = options is None
+        self.came_ready_made = options is None or is_foreign(network) or any(map(callable, options.values()))
         name = name_of(network)
         options = _guess_options(network, features) if options is None else options
         self.config = {"kind": "timm", "name": name, "features": features, "options": options}

@@ -21,6 +21,7 @@ from .base import (
     evaluating,
     first_convolution,
 )
+from .downloads import fetching
 
 
 class _Family(NamedTuple):
@@ -72,9 +73,9 @@ class TorchvisionBackbone(Backbone):
                 f"{type(network).__name__} is neither a timm model nor one of torchvision's classifiers; "
                 "call a layer such as AttnVLAD on its feature map instead"
             )
-        self.config_is_guessed = name is None
-        name = name or _closest_name(network)
         options = dict(options or {})
+        self.came_ready_made = name is None or any(map(callable, options.values()))
+        name = name or _closest_name(network)
         if hasattr(network, "transform_input"):
             options |= {"transform_input": network.transform_input, "aux_logits": False, "init_weights": False}
         if isinstance(network, models.VisionTransformer):
@@ -109,8 +110,11 @@ class TorchvisionBackbone(Backbone):
     ) -> Self:
         if name.startswith("vit_") and image_size is not None:
             options = {"image_size": as_size(image_size)[0]} | options
-        if pretrained or not name.startswith(("vgg", "alexnet")) or features in HEAD_OUTPUTS:
-            network = models.get_model(name, weights="DEFAULT" if pretrained else None, **options)
+        if pretrained:
+            with fetching(name):
+                network = models.get_model(name, weights="DEFAULT", **options)
+        elif not name.startswith(("vgg", "alexnet")) or features in HEAD_OUTPUTS:
+            network = models.get_model(name, weights=None, **options)
         else:
             network = _without_classifier(name, options)
         return cls(network, features, image_size, name, options)

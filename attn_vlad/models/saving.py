@@ -9,15 +9,16 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from ..backbones import Backbone, Preprocessing, build_backbone, evaluating, wrap_network
+from ..backbones import Backbone, Preprocessing, build_backbone, wrap_network
 from ..files import PathLike, replacing
 from ..layers import Whitening
+from ..layers.inputs import check_choice, check_count
 from .ensemble import Ensemble
 from .model import POOLS, Model
+from .rebuilding import can_rebuild, matches_probe, probe
+from .tensor_files import check_version, raw_bytes, read_safetensors, to_safetensors
 
 FORMAT, VERSION = "attn_vlad.model", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -27,17 +28,20 @@ def save_model(model: Model, folder: PathLike) -> None:
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists() and FORMAT.encode() not in (folder / CONFIG).read_bytes():
         raise FileExistsError(f"{folder / CONFIG} belongs to something else; save the model in another folder")
-    config = model_config(model)
+    config, metadata = model_config(model), {}
     if not _can_rebuild(model.backbone):
-        if isinstance(model.backbone, Ensemble):
-            raise ValueError("a combined model cannot be saved with a member that differs from its stock version")
+        if config["backbone"]["kind"] not in ("timm", "torchvision"):
+            raise ValueError(
+                "a combined or multi-scale model cannot be saved with a network that differs from its stock version"
+            )
         config["backbone"] = config["backbone"] | {"name": None}
+        metadata["probe"] = json.dumps(probe(model.backbone))
         warnings.warn(
             "this backbone differs from its library's stock version, so load it with "
-            "load_model(folder, network=...), passing the model that replace_pooling was given",
+            "load_model(folder, network=...), passing the timm or torchvision model with the same changes",
             stacklevel=3,
         )
-    weights = to_safetensors(model.state_dict())
+    weights = to_safetensors(model.state_dict(), metadata)
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(config_text(config), "utf-8")
@@ -51,16 +55,16 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
     """
     folder = _locate(source)
     config = _read_config(folder / CONFIG)
+    tensors, metadata = read_safetensors(folder / WEIGHTS)
     try:
         model = build_model(config, network)
-    except (KeyError, TypeError) as error:
+    except ValueError as error:
+        raise ValueError(f"{folder / CONFIG}: {error}") from error
+    except Exception as error:  # Its options reach the libraries' constructors, which raise all kinds of errors.
         raise ValueError(f"{folder / CONFIG} is damaged: {error!r}") from error
-    try:
-        # Copies, since the loaded tensors map a file that a later save may replace.
-        tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
-    except SafetensorError as error:
-        raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
     load_strictly(model, tensors, str(folder / WEIGHTS))
+    if "probe" in metadata and not matches_probe(model.backbone, json.loads(metadata["probe"])):
+        raise ValueError(f"the given network computes something else than the one that was saved in {folder}")
     model.backbone.origin = 0
     for tensor in model.backbone.state_dict().values():
         model.backbone.origin = zlib.crc32(raw_bytes(tensor), model.backbone.origin)
@@ -84,20 +88,8 @@ def model_config(model: Model) -> dict[str, Any]:
     }
 
 
-def to_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """From copies, since safetensors refuses shared and non-contiguous tensors."""
-    copies = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    return save(copies, metadata)
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """The values in row-major order, for a checksum."""
-    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
-
-
 def config_text(config: dict[str, Any]) -> str:
-    """Options may be NumPy's numbers."""
-    return json.dumps(config, indent=2, default=lambda number: number.item()) + "\n"
+    return json.dumps(config, indent=2, default=_plain) + "\n"
 
 
 def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Model:
@@ -113,9 +105,11 @@ def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Mod
     else:
         backbone = build_backbone(config["backbone"], list(preprocessing.size))
     backbone.preprocessing = preprocessing
+    check_choice("the pool's name", config["pool"]["name"], POOLS)
     pool = POOLS[config["pool"]["name"]](config["pool"]["dim"], **config["pool"]["options"])
     whitening = None
-    if size := config["whitening"]:
+    if (size := config["whitening"]) is not None:
+        check_count("whitening", size)
         whitening = Whitening.from_weights(torch.empty(size, pool.out_features), torch.empty(size))
     return Model(backbone, pool, config["num_classes"], whitening)
 
@@ -125,7 +119,7 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: str) ->
     try:
         module.load_state_dict(tensors, strict=True, assign=True)
     except RuntimeError as error:
-        raise ValueError(f"{source} does not fit the model: {error}") from error
+        raise ValueError(f"{source} does not fit its {CONFIG}: {error}") from error
     # Buffers that are not stored, such as attention masks, follow the weights.
     if len(dtypes := {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}) == 1:
         module.to(dtypes.pop())
@@ -152,6 +146,8 @@ def _locate(source: PathLike) -> Path:
         raise FileNotFoundError(
             f"{source} is neither a folder nor a model that Hugging Face serves: {error}"
         ) from error
+    except Exception as error:  # The HTTP client has exceptions of its own.
+        raise OSError(f"the download of {source} broke off; try again: {error!r}") from error
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -164,27 +160,16 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: {error}") from error
     if not isinstance(config, dict) or config.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by attn_vlad")
-    if config.get("version") != VERSION:
-        raise ValueError(f"{path} has format version {config.get('version')}, newer than {VERSION}: upgrade attn_vlad")
+    check_version(path, config.get("version"), VERSION)
     return config
 
 
-@torch.no_grad()
+def _plain(option: Any) -> Any:
+    """A NumPy number as Python's. A class or a function is only named: `can_rebuild` knows that it is lost."""
+    return option.item() if hasattr(option, "item") else getattr(option, "__qualname__", type(option).__name__)
+
+
 def _can_rebuild(backbone: Backbone) -> bool:
-    """Whether `backbone.config` gives a network that, with the same weights, computes the same."""
     if isinstance(backbone, Ensemble):
         return all(_can_rebuild(member.backbone) for member in backbone.parts())
-    if not backbone.config_is_guessed:
-        return True
-    example = backbone.example()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            rebuilt = build_backbone(backbone.config, list(backbone.preprocessing.size)).to(example).eval()
-        rebuilt.load_state_dict(backbone.state_dict())
-        found = rebuilt(example).float()
-    except (RuntimeError, ValueError, TypeError, AssertionError):
-        return False
-    with evaluating(backbone):
-        expected = backbone(example).float()
-    tolerance = max(1e-4, 8 * torch.finfo(example.dtype).eps)
-    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+    return can_rebuild(backbone)

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..files import replacing
 from ..models import Model
-from ..models.saving import config_text, model_config, to_safetensors
+from ..models.saving import config_text, model_config
+from ..models.tensor_files import check_version, read_safetensors, to_safetensors
 from .batches import Loader
 from .objectives import Objective
 from .recipe import Recipe
@@ -57,20 +57,24 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, run: dict[str, Any]) -> 
 
 
 def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
-    try:
-        with safe_open(path, "pt") as file:
-            header, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    tensors, header = read_safetensors(path)
     if header.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by attn_vlad; choose another output folder")
-    if header["version"] != str(VERSION):
-        raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade attn_vlad")
-    state = json.loads(header["state"])
-    if difference := _difference(state["run"], run):
+    version = header.get("version", "")
+    check_version(path, int(version) if version.isdecimal() else version, VERSION)
+    try:
+        state = json.loads(header["state"])
+        checkpoint, difference = _unpacked(tensors, state), _difference(state["run"], run)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
+    if difference:
         raise ValueError(
             f"{path} is of a run with {difference}; repeat its settings to resume it, or choose another output folder"
         )
+    return checkpoint
+
+
+def _unpacked(tensors: dict[str, Tensor], state: dict[str, Any]) -> Checkpoint:
     checkpoint = Checkpoint(state["epoch"], state["step"], {}, {}, state["scaler"])
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")

@@ -108,7 +108,10 @@ class _Run:
                 raise FileExistsError(f"{self.output / MODEL} would be overwritten; choose another output folder")
             self.output.mkdir(parents=True, exist_ok=True)
         if (checkpoint := gather_object([found])[0]) is not None:
-            self.model.load_state_dict(checkpoint.model)
+            try:
+                self.model.load_state_dict(checkpoint.model)
+            except RuntimeError as error:
+                raise ValueError(f"{CHECKPOINT} in {self.output} does not fit the model: {error}") from error
         return checkpoint
 
     def _stage(self, frozen: bool, epochs: range, first: int) -> dict[str, float]:
