@@ -20,6 +20,12 @@ def write_photos(folder, seeds):
     return folder
 
 
+def swap(first, second):
+    spare = first.rename(first.with_name("spare"))
+    second.rename(first)
+    spare.rename(second)
+
+
 def tiny_model(**options):
     torch.manual_seed(0)
     defaults = {"num_clusters": 4, "features": "value:1", "image_size": 80}

@@ -1,6 +1,8 @@
 """The command line, with its metrics and file formats."""
 
+import io
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import torch
 from PIL import Image
 
 import attn_vlad as av
-from attn_vlad.cli import main
+from attn_vlad.cli import main, targets
 from attn_vlad.retrieval import evaluation, truth
 
 from .checkpoints import Original
@@ -24,6 +26,7 @@ from .photos import frame, write_photos
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging, "lastResort", logging.lastResort)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
 
     def run(command, status=0):
@@ -77,6 +80,73 @@ def test_names_stay_text_in_the_page_and_the_terminal(cli):
     assert "&lt;script&gt;alert(1)" in page
     assert page.count("data:image/jpeg") == 6
     assert 'class="photo absent"' in page
+
+
+@indexed
+def test_json_has_null_for_what_is_not_a_number(cli):
+    index = av.Index.open("index")
+    index.add(frame(20), metadata={"pose": np.array([np.nan, np.inf, 1]), "note": "NaN"})
+    stored = index.catalogue.one("SELECT metadata FROM photos WHERE id = 0")
+    assert json.loads(stored) == {"pose": [None, None, 1], "note": "NaN"}
+    index.catalogue.one("UPDATE photos SET metadata = '[NaN, -Infinity]'")  # As version 1 stored them.
+    assert json.loads(cli("search index photos/a/000.png --json").out)["results"][0]["metadata"] == [None, None]
+
+
+@indexed
+def test_a_console_that_lacks_a_letter_shows_its_code(cli, monkeypatch):
+    Image.fromarray(frame(20)).save("photos/é写.png")
+    cli("index photos -o index")
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    cli("search index photos/é写.png")
+    assert console.buffer.getvalue().decode("cp1252").count(r"é\u5199.png") == 2
+
+
+@indexed
+def test_other_libraries_messages_stay_text(cli, capsys):
+    logging.lastResort.handle(logging.makeLogRecord({"msg": "\x1b[2J"}))
+    assert capsys.readouterr().err == "\\x1b[2J\n"
+
+
+@indexed
+def test_the_summary_counts_photos_that_cannot_be_read(cli):
+    for name in "abc":
+        Path(f"photos/{name}.DNG").touch()
+    assert "0 new or changed, 3 in unsupported formats; the index holds 6" in cli("index photos -o index").err
+    assert "3 .dng" in cli("search index photos").err
+
+
+@indexed
+def test_an_output_replaces_only_its_own_kind(cli):
+    report, pairs, export = "search index queries --report", "pairs index -o", "export index -o"
+    plot, embedding = (f"eval index photos --truth classes {option}" for option in ("--plot", "--embedding"))
+    with h5py.File("features.h5", "w") as file:
+        file["a.jpg/keypoints"] = np.zeros((3, 2))
+    precious = [
+        (report, "photo.CR2", b"II*\0"),
+        (report, "home.html", b"<!doctype html><title>Mine</title>"),
+        (report, "index/network/config.json", None),
+        ("demo --report", "thesis.txt", b"Matplotlib"),
+        (pairs, "notes.txt", b"buy milk\n"),
+        (pairs, "labels.txt", b"a/000.png 3\n"),
+        (pairs, "index/search.cache", b"\xff\0"),
+        (plot, "thesis.pdf", b"%PDF-1.4"),
+        (embedding, "logo.svg", b"<?xml version='1.0'?><svg/>"),
+        (export, "features.h5", None),
+        (export, "other.onnx", b"\x08\x07"),
+    ]
+    for command, name, content in precious:
+        before = content or Path(name).read_bytes()
+        Path(name).write_bytes(before)
+        assert "will not overwrite" in cli(f"{command} {name}", 1).err
+        assert Path(name).read_bytes() == before
+    assert "twice" in cli(f"{plot} both.png --embedding both.png", 1).err
+
+    av.Index.open("index").add(frame(20), "start")
+    own = [(report, "r.html"), (pairs, "p.txt"), (export, "d.h5"), (plot, "p.svg"), (plot, "p.pdf"), (plot, "p.png")]
+    for command, name in own:
+        Path(name).touch()
+        for _ in range(2):
+            assert "wrote" in cli(f"{command} {name}").err
 
 
 @indexed
@@ -249,6 +319,7 @@ def test_eval_on_class_folders_gives_the_diagnostics(cli):
 @indexed
 def test_an_index_s_model_as_onnx_gives_its_descriptors(cli, model_folder):
     cli("export index -o model.onnx")
+    targets.check_export(Path("model.onnx"))  # It may be written again.
     index = av.Index.open("index", full_precision=True)
     x = av.read_photo("photos/a/001.png", index.model.preprocessing)
     (found,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy()})

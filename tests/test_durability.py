@@ -1,5 +1,6 @@
 """Crashes, full disks, rival processes and damage."""
 
+import json
 import os
 import sqlite3
 import subprocess
@@ -141,7 +142,7 @@ def _sql(statement):
         (_sql("UPDATE patches SET data = zeroblob(length(data))"), "checksum"),
         (_sql("UPDATE settings SET value = zeroblob(99) WHERE key = 'vocabulary'"), "vocabulary"),
         (_sql("DELETE FROM descriptors"), "checksum"),
-        (_sql("PRAGMA user_version = 2"), "version 2.*upgrade"),
+        (_sql("PRAGMA user_version = 3"), "version 3.*upgrade"),
         (lambda path: os.truncate(path / "network/model.safetensors", 999), "damaged"),
         (lambda path: tiny_model(alpha=3).save_pretrained(path / "network"), "not the one"),
     ],
@@ -151,3 +152,23 @@ def test_a_damaged_or_newer_index_says_so(damage, message, tmp_path, model_folde
     damage(tmp_path / "index")
     with pytest.raises(UnusableIndexError, match=message):
         av.Index.open(tmp_path / "index").search(frame(0))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda config: config["preprocessing"].update(resize="stretch"),
+        lambda config: config["preprocessing"].update(use_exif=False),
+        lambda config: config["pool"]["options"].update(normalize_input=False),
+        lambda config: config["backbone"]["options"].update(num_heads=4),
+    ],
+)
+def test_an_edit_of_the_model_s_config_is_caught_but_not_its_layout(edit, tmp_path, model_folder):
+    av.Index.build([frame(0), frame(1)], tmp_path / "index", model_folder).close()
+    config = json.loads((file := tmp_path / "index/network/config.json").read_text())
+    file.write_text(json.dumps(config, sort_keys=True, indent=8), "utf-8-sig", newline="\r\n")
+    assert av.Index.open(tmp_path / "index").search(frame(1))[0].id == 1
+    edit(config)
+    file.write_text(json.dumps(config))
+    with pytest.raises(UnusableIndexError, match=r"network/config\.json is not the one"):
+        av.Index.open(tmp_path / "index").search(frame(1))

@@ -259,6 +259,68 @@ def test_a_large_index_compresses_itself(tmp_path, model_folder, monkeypatch):
     check(av.Index.open(index.path))
 
 
+@pytest.fixture
+def large(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_PHOTOS", 30)
+    return av.Index.build([frame(seed) for seed in range(30)], tmp_path / "index", model_folder)
+
+
+def test_compressing_is_announced_and_a_reader_stores_a_missing_cache(large, monkeypatch, caplog):
+    large.add(frame(30))
+    assert "compressing the descriptors of 31 photos" in caplog.text
+    cache = large.path / storage.COMPRESSED
+    for spoil in (cache.unlink, lambda: cache.write_bytes(b"damaged")):
+        spoil()
+        with storage.write_lock(large.path):  # It does not compete with a writer for that.
+            av.Index.open(large.path).search(frame(3))
+        with monkeypatch.context() as patch:
+            patch.setattr(vectors.Vectors, "compressed", None)
+            assert av.Index.open(large.path).search(frame(3))[0].id == 3
+
+
+@pytest.mark.parametrize("obstacle", ["read-only", "busy"])
+def test_a_reader_that_cannot_store_the_cache_answers_and_says_so_once(large, obstacle, caplog):
+    large.add(frame(30))
+    (large.path / storage.COMPRESSED).unlink()
+    reader = av.Index.open(large.path)
+    reader.catalogue.one(f"PRAGMA query_only = {obstacle == 'read-only'}")
+    with large.catalogue.transaction(write=obstacle == "busy"):
+        assert [reader.search(frame(seed))[0].id for seed in (3, 4)] == [3, 4]
+    assert caplog.text.count("search.cache was not stored") == 1
+
+
+def test_removing_photos_frees_their_disk_space(large):
+    large.add([frame(seed) for seed in range(30, 130)])
+    before = (large.path / storage.CATALOGUE).stat().st_size
+    large.remove(range(10, 130))
+    assert (large.path / storage.CATALOGUE).stat().st_size < before / 3
+    assert not (large.path / storage.COMPRESSED).exists()
+    assert large.search(frame(3))[0].id == 3
+
+
+def test_photos_in_unsupported_formats_are_counted(index, tmp_path, caplog):
+    (raw := index.folder / "raw").mkdir()
+    for name in ("a.DNG", "b.dng", "c.CR3", "notes.txt", ".hidden.dng"):
+        (raw / name).touch()
+    assert index.update().unsupported == index.add(index.folder).unsupported == {".dng": 2, ".cr3": 1}
+    assert caplog.text.count("(2 .dng, 1 .cr3)") == 2
+    for call in (index.update, index.search):
+        with pytest.raises(FileNotFoundError, match=r"only photos in formats.*2 \.dng"):
+            call(raw)
+
+
+def test_names_reach_python_s_logging_as_text(index, caplog):
+    (index.folder / "\x1b[2J.jpg").touch()
+    assert "\x1b" in index.update().skipped[0]
+    assert r"\x1b[2J.jpg" in caplog.messages[0]
+
+
+def test_the_same_weights_in_another_backbone_are_another_model(tmp_path):
+    av.Index.create(tmp_path / "index", tiny_model())
+    with pytest.raises(ValueError, match="another model"):
+        av.Index.create(tmp_path / "index", tiny_model(backbone_options={"num_heads": 4}))
+
+
 @given(height=st.integers(1, 9), width=st.integers(1, 9), dim=st.integers(1, 70), scale=st.sampled_from([1e-6, 1, 1e6]))
 def test_stored_patches_stay_close_and_match_themselves(height, width, dim, scale):
     torch.manual_seed(dim)

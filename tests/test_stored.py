@@ -1,10 +1,12 @@
 """What each version of the stored formats wrote still opens, whole.
 
-`python -m tests.test_stored FOLDER` writes a new set. Add one under tests/stored for each new version, and never
-change an old one.
+`python -m tests.test_stored FOLDER` writes a new set. For each new version, add the formats that changed and
+expected.safetensors under tests/stored. Never change an old set.
 """
 
+import os
 import shutil
+import sqlite3
 import sys
 from pathlib import Path
 from unittest import mock
@@ -15,11 +17,12 @@ from safetensors.torch import load_file, save_file
 
 import attn_vlad as av
 from attn_vlad.data.samples import Features
+from attn_vlad.retrieval import Summary, UnusableIndexError, listing
 from attn_vlad.training import Classification, Recipe, loop, train
 
-from .photos import frame
+from .photos import frame, swap, write_photos
 
-VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = Path(__file__).parent / "stored"
 SMALL = {"pretrained": False, "backbone_options": {"widths": [4, 6]}}
 POOL = {"num_clusters": 3, "attention": "both", "non_local": ["dot", "softmax", "covariance"], "non_local_dim": 4}
 RATES = {"pool_lr": 1e-2, "gate_lr": 1e-3, "head_lr": 1e-2, "weight_decay": 0.05, "sharpness": 0.25, "dropout": 0.0}
@@ -62,11 +65,19 @@ def write(folder):
     save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "expected.safetensors")
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def each_version_of(part):
+    folders = sorted(path.parent for path in STORED.glob(f"*/{part}"))
+    return pytest.mark.parametrize("stored", folders, ids=lambda folder: folder.name, indirect=True)
+
+
+@pytest.fixture
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "copy"), load_file(request.param / "expected.safetensors")
+    return shutil.copytree(request.param, tmp_path / request.param.name), load_file(
+        request.param / "expected.safetensors"
+    )
 
 
+@each_version_of("model")
 def test_a_saved_model_gives_the_same_outputs(stored):
     folder, expected = stored
     torch.testing.assert_close(
@@ -74,15 +85,74 @@ def test_a_saved_model_gives_the_same_outputs(stored):
     )
 
 
+@each_version_of("index")
 def test_an_index_gives_the_same_matches_and_grows(stored):
     folder, expected = stored
     index = av.Index.open(folder / "index", full_precision=True)
     assert {photo.id: photo.metadata for photo in index} == {"é": {"pose": [1.5]}, 7: None, "third": "text"}
     assert [match.score for match in index.search(frame(1))] == pytest.approx(expected["scores"].tolist(), abs=0.02)
+    assert index.info()["format_version"] == int(folder.name)  # Reading upgrades nothing.
     index.add([frame(seed) for seed in range(3, 8)])
     assert index.search(frame(1))[0].id == 7
+    assert index.info()["format_version"] == 2
+    assert [photo.metadata for photo in index][:3] == [{"pose": [1.5]}, None, "text"]
+    config = folder / "index/network/config.json"
+    config.write_text(config.read_text().replace('"area"', '"stretch"'))
+    with pytest.raises(UnusableIndexError, match=r"config\.json"):
+        av.Index.open(folder / "index").search(frame(1))
 
 
+def version_1_of_files(tmp_path, rows):
+    """The stored index, whose three frames are files: `rows` gives (seed, id, file, metadata) as version 1 did."""
+    path, folder = shutil.copytree(STORED / "1/index", tmp_path / "index"), write_photos(tmp_path / "photos", range(3))
+    for seed in range(3):
+        os.utime(folder / f"00{seed}.png", (seed, seed))
+    with sqlite3.connect(path / "catalogue.sqlite") as sql:
+        for seed, id, name, metadata in rows:
+            file = folder / f"00{seed}.png"
+            status = (file.stat().st_size, file.stat().st_mtime_ns, listing.file_digest(file))
+            values = (os.fsencode(id), os.fsencode(name), isinstance(name, str), *status, metadata)
+            row = sql.execute("INSERT INTO photos VALUES (NULL, ?, ?, ?, ?, ?, ?, 96, 64, ?)", values).lastrowid
+            for table in ("descriptors", "patches"):
+                sql.execute(f"INSERT INTO {table} SELECT ?, data FROM {table} WHERE row = ?", (row, seed + 1))
+        settings = {"count": 3 + len(rows), "folder": bytes(folder), "folder_from_index": b"../photos"}
+        sql.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", settings.items())
+    return av.Index.open(path, full_precision=True), folder
+
+
+def test_an_upgrade_reads_no_unchanged_file_and_merges_photos_that_were_stored_twice(tmp_path, monkeypatch):
+    names = [f"00{seed}.png" for seed in range(3)]
+    paths = [tmp_path / "photos" / name for name in names]
+    rows = [(0, paths[0], paths[0], '"zero"'), (1, "door", paths[1], None), (2, paths[2], paths[2], '"added"')]
+    rows += [(0, names[0], names[0], None), (1, names[1], names[1], None), (2, names[2], names[2], '"indexed"')]
+    index, _ = version_1_of_files(tmp_path, rows)
+    with monkeypatch.context() as patch:
+        patch.setattr(listing, "file_digest", None)
+        assert index.update() == Summary()
+    swap(paths[0], paths[1])
+    assert index.update() == Summary(moved=2)
+    assert {photo.id: (photo.path, photo.metadata) for photo in index if photo.path} == {
+        "001.png": (paths[1], "zero"),
+        "door": (paths[0], None),
+        "002.png": (paths[2], "indexed"),
+        str(paths[2]): (paths[2], "added"),
+    }
+    assert len(index) == 7
+
+
+def test_version_1_follows_a_swap_and_frees_disk_space(tmp_path):
+    rows = [(seed, f"00{seed}.png", f"00{seed}.png", str(seed)) for seed in range(3)]
+    index, folder = version_1_of_files(tmp_path, rows)
+    swap(folder / "000.png", folder / "001.png")
+    assert index.update() == Summary(moved=2)
+    for _ in range(2):
+        index.add(frame(5), "large", "x" * 1_000_000)
+        index.remove("large")
+        assert index.info()["bytes"] < 200_000
+    assert {photo.id: photo.metadata for photo in index if photo.path} == {"000.png": 1, "001.png": 0, "002.png": 2}
+
+
+@each_version_of("run")
 def test_a_checkpoint_resumes_to_the_same_weights(stored, monkeypatch):
     folder, expected = stored
     monkeypatch.setattr(loop, "initialize", None)  # A run that began anew would call it.

@@ -9,7 +9,7 @@ import typer
 
 from ..extras import MissingExtraError
 from .commands import app
-from .output import log_to_terminal, say
+from .output import say, set_up_terminal
 
 
 def start() -> None:
@@ -21,7 +21,7 @@ def start() -> None:
 
 def main() -> None:
     """Run the command line. A user's mistake ends in one line and a non-zero status."""
-    log_to_terminal()
+    set_up_terminal()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attn-vlad", standalone_mode=False))
     except typer.TyperException as error:

@@ -1,6 +1,5 @@
 """The commands."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .output import print_matches, print_scores, print_summary, printable, progress_bar, say
+from ..text import printable, to_json
+from . import targets
+from .output import print_matches, print_scores, print_summary, progress_bar, say
 
 if TYPE_CHECKING:
     from ..retrieval import Index
@@ -50,7 +51,8 @@ def demo(
     from ..retrieval.demo import copy_samples, make_views
     from ..retrieval.report import write_report
 
-    _set_up(report)
+    _set_up()
+    targets.check_report(report)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         if photos is None:
@@ -135,7 +137,8 @@ def search(
     from ..data.folders import list_photos
     from ..retrieval.report import MAX_QUERIES, write_report
 
-    _set_up(report)
+    _set_up()
+    targets.check_report(report)
     opened, files, answered = _open(index, device, full_precision), list_photos(queries), []
 
     def show(file: Path, answer: "Answer") -> None:
@@ -166,9 +169,11 @@ def pairs(
     """Write image pairs for hloc or COLMAP."""
     from ..retrieval.hloc import write_pairs
 
-    _set_up(output)
+    _set_up()
+    opened = _open(index, device)
+    targets.check_pairs(output, opened)
     with progress_bar("Pairing") as progress:
-        count = write_pairs(_open(index, device), output, k, queries, rerank, progress)
+        count = write_pairs(opened, output, k, queries, rerank, progress)
     say(f"wrote {count} pairs to {output}")
 
 
@@ -190,8 +195,8 @@ def evaluate(
     from ..data.folders import list_photos
     from ..retrieval import evaluation
 
-    for picture in (plot, embedding):
-        _set_up(picture, ".png", ".svg", ".pdf")
+    _set_up()
+    targets.check_plots(plot, embedding)
     if embedding is not None and truth != "classes":
         raise ValueError("--embedding colours by class, so it needs --truth classes")
     opened, files = _open(index, device), list_photos([queries])
@@ -209,7 +214,7 @@ def evaluate(
 def info(index: IndexPath, as_json: Json = False) -> None:
     """Describe an index."""
     facts = _open(index, "cpu").info()
-    print(json.dumps(facts) if as_json else "\n".join(f"{name:16} {printable(value)}" for name, value in facts.items()))
+    print(to_json(facts) if as_json else "\n".join(f"{name:16} {printable(value)}" for name, value in facts.items()))
 
 
 @app.command("import")
@@ -251,7 +256,8 @@ def export(
     from ..retrieval.hloc import write_descriptors
     from ..retrieval.storage import CATALOGUE
 
-    _set_up(output, ".onnx", ".h5", ".hdf5")
+    _set_up()
+    targets.check_export(output)
     if output.suffix.lower() != ".onnx":
         say(f"wrote {write_descriptors(_open(source, 'cpu'), output)} descriptors to {output}")
         return
@@ -261,36 +267,14 @@ def export(
     say(f"wrote {output}; ONNX Runtime gives the same output")
 
 
-def _set_up(output: Path | None = None, *suffixes: str) -> None:
-    """Set this process's limit on photo sizes, and check before any long work that `output` can be written."""
+def _set_up() -> None:
+    """Set this process's limit on photo sizes."""
     import warnings
 
     from PIL import Image
 
     Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.filterwarnings("ignore", module="PIL")
-    if output is None:
-        return
-    if output.is_dir() or not output.parent.is_dir():
-        raise ValueError(
-            f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
-        )
-    if suffixes and output.suffix.lower() not in suffixes:
-        raise ValueError(f"expected an output that ends in {' or '.join(suffixes)}, got {output}")
-    if output.exists() and not (output.is_file() and _is_replaceable(output)):
-        raise ValueError(f"will not overwrite {output}")
-
-
-def _is_replaceable(file: Path) -> bool:
-    """Not a photo, nor part of an index or a model. An earlier plot names its maker."""
-    from ..data.images import SUFFIXES
-
-    with file.open("rb") as content:
-        return file.suffix.lower() not in SUFFIXES | {
-            ".sqlite",
-            ".safetensors",
-            ".json",
-        } or b"Matplotlib" in content.read(200)
 
 
 def _open(path: Path, device: str | None, full_precision: bool = False) -> "Index":

@@ -1,6 +1,6 @@
 """Printing. Results go to standard output; progress and messages go to standard error."""
 
-import json
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..text import printable, to_json
+
 if TYPE_CHECKING:
     from ..retrieval import Diagnostics, Match, Summary
     from ..retrieval.evaluation import Scores
-
-
-def printable(text: object) -> str:
-    """A file's name may hold control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
 def say(message: object) -> None:
@@ -28,7 +25,10 @@ class _Messages(logging.Handler):
         say(record.getMessage())
 
 
-def log_to_terminal() -> None:
+def set_up_terminal() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As standard error does with letters that its encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.lastResort = _Messages(logging.WARNING)  # For other libraries' messages.
     logger = logging.getLogger("attn_vlad")
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
@@ -64,7 +64,7 @@ def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool =
             | ({} if match.metadata is None else {"metadata": match.metadata})
             for match in matches
         ]
-        print(json.dumps({"query": str(query), "results": results}), flush=True)
+        print(to_json({"query": str(query), "results": results}), flush=True)
         return
     print(printable(query))
     for rank, match in enumerate(matches, 1):
@@ -74,7 +74,7 @@ def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool =
 def print_scores(scores: "Scores", diagnostics: "Diagnostics | None", as_json: bool) -> None:
     figures = {} if diagnostics is None else asdict(diagnostics)
     if as_json:
-        print(json.dumps(asdict(scores) | figures))
+        print(to_json(asdict(scores) | figures))
         return
     recalls = [f"R@{n} {scores.recall[n - 1]:.1f}" for n in (1, 5, 10, 20)]
     print(*recalls, f"mAP {scores.mean_average_precision:.1f}", sep="   ")
@@ -91,6 +91,7 @@ def print_summary(summary: "Summary", total: int) -> None:
         "removed": summary.removed,
         "missing": summary.missing,
         "skipped": len(summary.skipped),
+        "in unsupported formats": summary.unsupported.total(),
     }
     changes = "".join(f", {count} {name}" for name, count in counts.items() if count)
     say(f"{summary.added} new or changed{changes}; the index holds {total} photo{'s' * (total != 1)}")

@@ -1,11 +1,13 @@
 """The index's SQLite file: every photo's entry, descriptor and patches. docs/formats.md describes it."""
 
 import json
+import logging
+import os
 import sqlite3
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,21 +15,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .encoder import Encoded
+
 Id = str | int
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"VLAD")
+_PATIENCE = 600  # Seconds to wait for another process's transaction.
+_INDEXES = (
+    "CREATE INDEX photos_by_file ON photos (file)",
+    "CREATE INDEX photos_by_status ON photos (modified, bytes, inode)",
+)
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 CREATE TABLE settings (key TEXT PRIMARY KEY, value);
 CREATE TABLE photos (
     row INTEGER PRIMARY KEY AUTOINCREMENT, id UNIQUE NOT NULL, file BLOB, in_folder INTEGER NOT NULL,
-    bytes INTEGER, modified INTEGER, digest BLOB, width INTEGER NOT NULL, height INTEGER NOT NULL, metadata TEXT
+    bytes INTEGER, modified INTEGER, digest BLOB, width INTEGER NOT NULL, height INTEGER NOT NULL, metadata TEXT,
+    named INTEGER NOT NULL DEFAULT 1, changed INTEGER, inode INTEGER
 );
 CREATE TABLE descriptors (row INTEGER PRIMARY KEY REFERENCES photos ON DELETE CASCADE, data BLOB NOT NULL);
 CREATE TABLE patches (row INTEGER PRIMARY KEY REFERENCES photos ON DELETE CASCADE, data BLOB NOT NULL);
+{";".join(_INDEXES)};
 """
+_FROM_VERSION_1 = (
+    "ALTER TABLE photos ADD COLUMN named INTEGER NOT NULL DEFAULT 1",
+    "ALTER TABLE photos ADD COLUMN changed INTEGER",
+    "ALTER TABLE photos ADD COLUMN inode INTEGER",
+    "UPDATE photos SET named = 0 WHERE id = file",
+    *_INDEXES,
+    "PRAGMA user_version = 2",
+)
 _SYSTEM_FAULTS = {
     sqlite3.SQLITE_FULL: "the disk is full",
     sqlite3.SQLITE_IOERR: "the disk is full or failing",
@@ -48,10 +68,23 @@ class Entry(NamedTuple):
     file: str | None = None
     """Relative to the index's folder of photos if `in_folder`, else absolute. None for a frame."""
     in_folder: bool = False
-    bytes: int | None = None
-    modified: int | None = None
     metadata: str | None = None
     """JSON."""
+
+
+class Status(NamedTuple):
+    """What shows, without reading a file, that it is the one that was indexed."""
+
+    bytes: int
+    modified: int
+    changed: int
+    """Unlike `modified`, it differs after two files of one size and date have swapped their names."""
+    inode: int
+    """Only a hint: it may be 0, or differ from one mount to the next."""
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Status":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63)
 
 
 def to_key(id: Id | None) -> bytes | int | None:
@@ -70,30 +103,58 @@ class Catalogue:
         self.path = path
         self._lock = threading.RLock()
         with self._explained():
-            self.sql = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode=rw",
-                timeout=600,
-                isolation_level=None,
-                check_same_thread=False,
-                uri=True,
-            )
+            # Not as a URI, which cannot name a Windows network drive.
+            self.sql = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
             self.sql.execute("PRAGMA foreign_keys = ON")
         with self.transaction():
             if self.one("PRAGMA application_id") != _APPLICATION_ID:
                 raise self.damaged("its catalogue was not written by attn_vlad")
-            if (version := self.one("PRAGMA user_version")) > VERSION:
+            if (version := self.version()) > VERSION:
                 raise UnusableIndexError(
                     f"the index {path.parent} has format version {version}, newer than {VERSION}: upgrade attn_vlad"
                 )
 
     @staticmethod
     def create(path: Path, settings: dict[str, Any]) -> None:
-        memory = sqlite3.connect(":memory:")
-        memory.executescript(_SCHEMA)
-        with memory:
-            memory.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
-        path.write_bytes(memory.serialize())
-        memory.close()
+        """`path` is a temporary name, so it needs no journal."""
+        path.unlink(missing_ok=True)
+        try:
+            with closing(sqlite3.connect(path)) as sql, sql:
+                sql.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
+                sql.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
+        except sqlite3.OperationalError as error:
+            raise OSError(f"cannot write to {path.parent}: {error}") from error
+
+    def version(self) -> int:
+        return self.one("PRAGMA user_version")
+
+    def upgrade_from_version_1(self, config: str) -> None:
+        with self.transaction(write=True):
+            for statement in _FROM_VERSION_1:
+                self.sql.execute(statement)
+            self.set(config=config)
+
+    def release_space(self) -> None:
+        """A catalogue that began as version 1 shrinks by itself only once it has been rewritten."""
+        if self.one("PRAGMA auto_vacuum") or 10 * self.one("PRAGMA freelist_count") < self.one("PRAGMA page_count"):
+            return
+        log = logging.getLogger("attn_vlad")
+        log.warning("rewriting the index once, so that removed photos free their disk space")
+        try:
+            with self._lock, self._explained():
+                self.sql.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+        except OSError:
+            log.warning("the index keeps its size for now: rewriting it needs twice its size on the disk")
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        """For writes that are not worth waiting for."""
+        with self._lock:
+            self.sql.execute("PRAGMA busy_timeout = 1000")
+            try:
+                yield
+            finally:
+                self.sql.execute(f"PRAGMA busy_timeout = {1000 * _PATIENCE}")
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[None]:
@@ -115,6 +176,23 @@ class Catalogue:
             found = self.sql.execute(query, values).fetchone()
         return None if found is None else found[0]
 
+    def all(self, query: str, *values: Any) -> list[Any]:
+        with self.transaction():
+            return self.sql.execute(query, values).fetchall()
+
+    def temporary(self, definition: str, indexed_by: str | None = None) -> None:
+        """Make a temporary table afresh."""
+        name = definition.split()[0]
+        self.one(f"DROP TABLE IF EXISTS temp.{name}")
+        self.one(f"CREATE TEMP TABLE {definition}")
+        if indexed_by:
+            self.one(f"CREATE INDEX temp.{name}_index ON {name} ({indexed_by})")
+
+    def pages(self, table: str) -> Iterator[list[Any]]:
+        """A temporary table's rows, without a transaction held in between."""
+        for start in range(0, self.one(f"SELECT count(*) FROM {table}"), 256):
+            yield self.all(f"SELECT * FROM {table} WHERE rowid > ? LIMIT 256", start)
+
     def setting(self, key: str) -> Any:
         return self.one("SELECT value FROM settings WHERE key = ?", key)
 
@@ -134,30 +212,31 @@ class Catalogue:
         ]
 
     def entry(self, row: int) -> Entry:
-        query = "SELECT id, file, in_folder, bytes, modified, metadata FROM photos WHERE row = ?"
+        query = "SELECT id, file, in_folder, metadata FROM photos WHERE row = ?"
         return Entry(*map(from_key, self.sql.execute(query, (row,)).fetchone()))
 
     def original_size(self, row: int) -> tuple[int, int]:
         return self.sql.execute("SELECT width, height FROM photos WHERE row = ?", (row,)).fetchone()
 
-    def put(self, entry: Entry, size: tuple[int, int], digest: bytes | None, descriptor: Tensor, patches: bytes) -> int:
-        """Add a photo in the place of any with its id, and return its row. A row's number is never used again."""
-        metadata = entry.metadata or self.one("SELECT metadata FROM photos WHERE id = ?", to_key(entry.id))
-        self.delete("id = ?", to_key(entry.id))
-        values = (
-            to_key(entry.id),
-            to_key(entry.file),
-            entry.in_folder,
-            entry.bytes,
-            entry.modified,
-            digest,
-            *size,
-            metadata,
-        )
-        row = self.sql.execute("INSERT INTO photos VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+    def put(self, entry: Entry, named: bool, status: Status | None, photo: Encoded) -> int:
+        """Add a photo whose id is free, and return its row. A row's number is never used again."""
+        row = self.sql.execute(
+            "INSERT INTO photos (id, file, in_folder, metadata, named, digest, width, height, bytes, modified, "
+            "changed, inode) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                to_key(entry.id),
+                to_key(entry.file),
+                entry.in_folder,
+                entry.metadata,
+                named,
+                photo.digest,
+                *photo.original_size,
+                *(status or [None] * 4),
+            ),
+        ).lastrowid
         assert row is not None
-        self.put_descriptor(row, descriptor)
-        self.sql.execute("INSERT INTO patches VALUES (?, ?)", (row, _seal(patches)))
+        self.put_descriptor(row, photo.descriptor)
+        self.sql.execute("INSERT INTO patches VALUES (?, ?)", (row, _seal(photo.patches)))
         self.set(count=self.count() + 1)
         return row
 

@@ -70,7 +70,7 @@ def _own(index: Index, k: int, rerank: bool) -> Iterator[tuple[str, list[Match]]
     """From what the index stores, so no photo is read."""
     catalogue = index.catalogue
     for ids in chunks(sorted((photo.id for photo in index), key=str), CHUNK):
-        with catalogue.transaction():
+        with index.searcher.reading():
             rows = {id: row for id in ids if (row := catalogue.row_of(id)) is not None}
             packed = [catalogue.patches(row) for row in rows.values()]
             ranked = index.searcher.rank(catalogue.descriptors(list(rows.values())), packed, k, rerank)

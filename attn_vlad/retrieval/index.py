@@ -1,12 +1,12 @@
 """The index that users open, fill and search."""
 
 import copy
-import json
 import operator
-import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, ValuesView
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,14 +15,17 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
-from ..data.folders import list_photos
+from ..data.folders import photos_in
 from ..data.images import Photo, PhotoError, frame_to_image, is_file
 from ..files import PathLike
 from ..models import Model
-from . import storage, sync
-from .catalogue import Catalogue, Entry, Id, from_key
+from ..text import printable, to_json
+from . import renames, storage, sync
+from .catalogue import Catalogue, Id, from_key, to_key
 from .distributed import Team
 from .encoder import Encoder, choose_device, chunks, pooling_of
+from .listing import status_of
+from .naming import Arrival, file_name, is_in_folder
 from .searcher import Match, Searcher
 from .vectors import wants_compression
 from .writer import SETTLED, Progress, Summary, Writer
@@ -30,6 +33,8 @@ from .writer import SETTLED, Progress, Summary, Writer
 Device = str | torch.device | None
 # Frames of an iterator that are held at once.
 _STREAM_CHUNK = 64
+# These hold all their items at once. Any other iterable may refill one buffer, as a camera does.
+_CONTAINERS = (list, tuple, set, frozenset, deque, dict, ValuesView, np.ndarray, Tensor)
 
 
 class Index:
@@ -129,13 +134,14 @@ class Index:
         """Add one photo, or several with one id and one item of `metadata` (anything JSON can hold) for each.
 
         A file's id defaults to its path, and a frame's to the next free integer. An id that is taken is an error
-        unless `replace` is set, except that a file may be added again under its own path. A list is checked
-        whole before anything is written; an iterator, such as a video's frames, is read and stored part by part.
+        unless `replace` is set. A file that is added again keeps its id and metadata, unless others are given or
+        `replace` is set and its content differs. A list is checked whole before anything is written; any other
+        iterable, such as a video's frames, is read and stored part by part.
         """
-        items, one = _listed_photos(photos)
-        names = None if ids is None else [ids] if one else _listed("ids", ids)
-        extras = None if metadata is None else [metadata] if one else _listed("metadata", metadata)
         summary, done = Summary(), 0
+        items, one = _listed_photos(photos, summary.unsupported)
+        names = None if ids is None else _listed("ids", [ids] if one else ids, _checked_id)
+        extras = None if metadata is None else _listed("metadata", [metadata] if one else metadata, to_json)
 
         def check_lengths(count: int, is_all: bool) -> None:
             for label, values in (("ids", names), ("metadata", extras)):
@@ -151,22 +157,23 @@ class Index:
             for part in [items] if isinstance(items, list) else chunks(items, _STREAM_CHUNK):
                 check_lengths(done + len(part), is_all=part is items)
                 own_ids, own_extras = (values and values[done : done + len(part)] for values in (names, extras))
-                entries = self._entries(part, own_ids, own_extras, replace)
-                self._writer.write(zip(entries, part, strict=True), len(part), summary, report)
+                arrivals = self._arrivals(part, own_ids, own_extras, replace)
+                renames.follow_before_adding(self.catalogue, self.folder, arrivals, summary)
+                self._writer.write(zip(arrivals, part, strict=True), len(part), summary, report)
                 done += len(part)
         check_lengths(done, is_all=True)
         if summary.skipped and not summary.added:
-            raise PhotoError(summary.skipped[0])
+            raise PhotoError(printable(summary.skipped[0]))
         return summary
 
     def remove(self, photos: Id | Path | Match | Iterable[Id | Path | Match]) -> None:
         """Remove photos by id, path or match, all or none. `update` adds a file back if it is still in the folder."""
         listed: list[Any] = list(photos) if isinstance(photos, Iterable) and not is_file(photos) else [photos]
         with self._writing(), self.catalogue.transaction(write=True):
-            rows = [self._row(photo) for photo in listed]
-            if None in rows:
-                raise KeyError(f"the index has no photo {listed[rows.index(None)]!r}")
-            for row in rows:
+            rows = [self._rows(photo) for photo in listed]
+            if [] in rows:
+                raise KeyError(f"the index has no photo {listed[rows.index([])]!r}")
+            for row in chain.from_iterable(rows):
                 self.catalogue.delete("row = ?", row)
 
     def search(self, query: Photo | Iterable[Photo], k: int = 5, *, rerank: bool | int = True) -> Any:
@@ -226,7 +233,7 @@ class Index:
                 "vocabulary": "the model's own" if fitted_on is None else f"from {fitted_on} photos, {final}",
                 "search": "compressed" if wants_compression(count, size) else "exact",
                 "bytes": sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file()),
-                "format_version": self.catalogue.one("PRAGMA user_version"),
+                "format_version": self.catalogue.version(),
             }
 
     def encoder(self) -> Encoder:
@@ -237,6 +244,7 @@ class Index:
         return self._encoder
 
     def close(self) -> None:
+        self.searcher.forget()
         self.catalogue.sql.close()
 
     def __enter__(self) -> Self:
@@ -252,7 +260,7 @@ class Index:
         return True  # Even when empty, like a file.
 
     def __contains__(self, photo: Id | Path | Match) -> bool:
-        return self._row(photo) is not None
+        return bool(self._rows(photo))
 
     def __iter__(self) -> Iterator[Match]:
         """Every photo's id, path and metadata, as its match with itself, oldest first."""
@@ -269,64 +277,67 @@ class Index:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with self._busy, storage.write_lock(self.path):
+            storage.upgrade(self.catalogue)
             yield
             self.searcher.save_compressed()
+            self.catalogue.release_space()
 
-    def _file_entry(self, file: PathLike, folder: Path | None) -> Entry:
-        """The entry that a file gets by default. Links inside the folder keep their own names, as in `update`."""
-        paths = (Path(os.path.abspath(file)), Path(file).parent.resolve() / Path(file).name)  # noqa: PTH100
-        inside = [path.relative_to(folder).as_posix() for path in paths if folder and path.is_relative_to(folder)]
-        name = inside[0] if inside else str(paths[1])
-        return Entry(name, name, bool(inside))
-
-    def _entries(
-        self, photos: list[Any], ids: list[Any] | None, metadata: list[Any] | None, replace: bool
-    ) -> list[Entry]:
+    def _arrivals(
+        self, photos: list[Any], ids: list[Id] | None, metadata: list[str] | None, replace: bool
+    ) -> list[Arrival]:
         """Checks everything before anything is written."""
-        folder, entries = self.folder, {}
+        folder, arrivals = self.folder, {}
         next_id = 1 + (self.catalogue.one("SELECT coalesce(max(id), -1) FROM photos WHERE id < ''"))
         for place, photo in enumerate(photos):
+            id, file, status = None if ids is None else ids[place], None, None
+            if id is not None and not replace and self.catalogue.row_of(id) is not None:
+                raise ValueError(f"the id {id!r} is taken; pass replace=True to replace its photo")
             if is_file(photo):
-                entry = self._file_entry(photo, folder)
-                with suppress(OSError):  # Describing the file will report the fault.
-                    entry = entry._replace(bytes=photo.stat().st_size, modified=photo.stat().st_mtime_ns)
-                if ids is not None:
-                    entry = entry._replace(id=_checked_id(ids[place]), file=str(Path(photo).resolve()), in_folder=False)
+                file, status = file_name(photo, folder), status_of(photo)
+                if id is not None and not is_in_folder(file):
+                    file = str(photo.resolve())  # A link such as latest.jpg will lead elsewhere.
             else:
                 frame_to_image(photo)
-                entry = Entry(next_id + place if ids is None else _checked_id(ids[place]))
-            if entry.id in entries:
-                raise ValueError(f"the id {entry.id!r} is given twice")
-            if ids is not None and not replace and self.catalogue.row_of(entry.id) is not None:
-                raise ValueError(f"the id {entry.id!r} is taken; pass replace=True to replace its photo")
-            if metadata is not None:
-                entry = entry._replace(metadata=json.dumps(metadata[place], default=_plain))
-            entries[entry.id] = entry
-        return list(entries.values())
+                id = next_id + place if id is None else id
+            if (key := file if id is None else id) in arrivals:
+                raise ValueError(f"the id {key!r} is given twice")
+            arrivals[key] = Arrival(id, file, status, None if metadata is None else metadata[place], replace)
+        return list(arrivals.values())
 
-    def _row(self, photo: Any) -> int | None:
+    def _rows(self, photo: Any) -> list[int]:
+        """Of the photo with this id, or else of those in this file."""
         id: Any = photo.id if isinstance(photo, Match) else photo
-        row = None if isinstance(id, Path) else self.catalogue.row_of(_checked_id(id))
-        if row is None and is_file(id):
-            return self.catalogue.row_of(self._file_entry(Path(id).expanduser(), self.folder).id)
-        return row
+        if not isinstance(id, Path) and (row := self.catalogue.row_of(_checked_id(id))) is not None:
+            return [row]
+        if not is_file(id):
+            return []
+        names = [to_key(file_name(Path(id).expanduser(), folder)) for folder in (self.folder, None)]
+        return [row for (row,) in self.catalogue.all("SELECT row FROM photos WHERE file IN (?, ?)", *names)]
 
 
-def _listed_photos(photos: Any) -> tuple[Iterable[Any], bool]:
-    """The photos as a list, or as an iterator if they came as one, and whether the caller gave a single one."""
+def _listed_photos(photos: Any, unsupported: Counter[str] | None = None) -> tuple[Iterable[Any], bool]:
+    """The photos as a list, or as an iterator if they come one by one, and whether the caller gave a single one."""
     if is_file(photos) and Path(photos).expanduser().is_dir():
-        return list_photos([photos]), False
+        files, passed_over = photos_in(Path(photos).expanduser())
+        if unsupported is not None:
+            unsupported.update(passed_over)
+        return files, False
     is_array = isinstance(photos, np.ndarray | Tensor)
     one = photos.ndim != 4 if is_array else is_file(photos) or not isinstance(photos, Iterable)
     items = (Path(photo).expanduser() if is_file(photo) else photo for photo in ([photos] if one else photos))
-    # A camera may refill one buffer.
-    return map(copy.deepcopy, items) if isinstance(photos, Iterator) else list(items), one
+    return list(items) if one or isinstance(photos, _CONTAINERS) else map(_copied, items), one
 
 
-def _listed(label: str, values: Any) -> list[Any]:
+def _copied(photo: Any) -> Any:
+    """A deep copy of a tensor would take all of the video that it is a view of."""
+    return photo.clone() if isinstance(photo, Tensor) else copy.deepcopy(photo)
+
+
+def _listed(label: str, values: Any, convert: Callable[[Any], Any]) -> list[Any]:
+    """Each value is converted as it comes, since the next may come in the same object."""
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise TypeError(f"expected {label} as a list with one item for each photo, got {type(values).__name__}")
-    return list(values)
+    return [convert(value) for value in values]
 
 
 def _checked_id(id: Any) -> Id:
@@ -335,10 +346,3 @@ def _checked_id(id: Any) -> Id:
     if not hasattr(id, "__index__") or not -(2**63) <= operator.index(id) < 2**63:
         raise TypeError(f"expected an id as text or a 64-bit integer, got {id!r}")
     return operator.index(id)
-
-
-def _plain(value: Any) -> Any:
-    """Poses usually come as arrays."""
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"expected metadata that JSON can hold, or arrays, got {type(value).__name__}")
-    return value.tolist()

@@ -21,6 +21,8 @@ def shrink(features: Tensor) -> Tensor:
         return features
     factor = (MAX_VALUES / features.numel()) ** 0.5
     grid = [max(1, int(side * factor)) for side in features.shape[:2]]
+    if features.is_mps:  # It pools only to grids that divide the map.
+        features = features.cpu()
     return adaptive_avg_pool2d(features.permute(2, 0, 1), (grid[0], grid[1])).permute(1, 2, 0)
 
 

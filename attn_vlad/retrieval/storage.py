@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
-from ..extras import require
 from ..files import PathLike, replacing
 from ..models import Model, load_model
-from ..models.saving import model_config, raw_bytes
+from ..models.saving import CONFIG, WEIGHTS, model_config, raw_bytes
+from . import faiss_process
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
 from .encoder import DEFAULT_MODEL, retrieval_model
 
@@ -46,7 +49,7 @@ def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
     if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
-    require("faiss", "retrieval")  # Now, not after hours of indexing.
+    faiss_process.check_installed()  # Now, not after hours of indexing.
     model = _resolve(source, ignore_exif)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")
@@ -78,24 +81,54 @@ def write_lock(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def upgrade(catalogue: Catalogue) -> None:
+    """Bring an older index to the current version. Only a writer needs that, so read-only ones still open."""
+    if catalogue.version() == 1:
+        _check_network(catalogue)
+        catalogue.upgrade_from_version_1(config_digest(catalogue.path.parent / NETWORK))
+
+
 def load_network(catalogue: Catalogue) -> Model:
     """The index's model, before any vocabulary that the index fitted."""
+    _check_network(catalogue)
     try:
-        model = load_model(catalogue.path.parent / NETWORK)
+        return load_model(catalogue.path.parent / NETWORK)
     except (ValueError, FileNotFoundError) as error:
         raise catalogue.damaged(error) from error
-    if fingerprint(model) != catalogue.setting("fingerprint"):
-        raise catalogue.damaged("its model is not the one that described its photos")
-    return model
 
 
-def fingerprint(model: Model) -> str:
-    """A hash of the weights and of the pre-processing's numbers."""
-    rule = model.preprocessing
-    digest = hashlib.sha256(json.dumps([rule.mean, rule.std, rule.size]).encode())
-    for _, tensor in sorted(model.state_dict().items()):
+def fingerprint(network: Path) -> str:
+    """A hash of a saved model's weights and of its pre-processing's numbers."""
+    rule = json.loads((network / CONFIG).read_bytes())["preprocessing"]
+    digest = hashlib.sha256(json.dumps([rule["mean"], rule["std"], rule["size"]]).encode())
+    for _, tensor in sorted(load_file(network / WEIGHTS).items()):
         digest.update(raw_bytes(tensor))
     return digest.hexdigest()
+
+
+def config_digest(network: Path) -> str:
+    """A hash of the values in a saved model's config. Line ends, spacing and the keys' order do not count."""
+    config = json.loads((network / CONFIG).read_bytes())
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def _check_network(catalogue: Catalogue) -> None:
+    """By the files alone, so that it holds however later releases build the model from them."""
+    network = catalogue.path.parent / NETWORK
+    try:
+        config = config_digest(network)
+    except (ValueError, FileNotFoundError) as error:
+        raise catalogue.damaged(f"{NETWORK}/{CONFIG}: {error}") from error
+    if catalogue.version() > 1 and config != catalogue.setting("config"):
+        raise catalogue.damaged(f"{NETWORK}/{CONFIG} is not the one that described its photos")
+    try:
+        weights = fingerprint(network)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise catalogue.damaged(f"{NETWORK}/{WEIGHTS}: {error}") from error
+    except (KeyError, TypeError) as error:
+        raise catalogue.damaged(f"{NETWORK}/{CONFIG}: {error!r}") from error
+    if weights != catalogue.setting("fingerprint"):
+        raise catalogue.damaged(f"the model in {NETWORK}/ is not the one that described its photos")
 
 
 def photo_folder(catalogue: Catalogue) -> Path | None:
@@ -106,8 +139,7 @@ def photo_folder(catalogue: Catalogue) -> Path | None:
     beside = (catalogue.path.parent / from_key(catalogue.setting("folder_from_index"))).resolve()
     if beside == absolute or not beside.is_dir() or not absolute.is_dir():
         return beside if beside.is_dir() else absolute
-    with catalogue.transaction():
-        examples = catalogue.sql.execute("SELECT file, bytes FROM photos WHERE in_folder LIMIT 8").fetchall()
+    examples = catalogue.all("SELECT file, bytes FROM photos WHERE in_folder AND file IS NOT NULL LIMIT 8")
 
     def evidence(folder: Path) -> int:
         return sum(
@@ -123,12 +155,19 @@ def record_folder(catalogue: Catalogue, folder: Path) -> None:
     catalogue.set(folder=to_key(str(folder)), folder_from_index=to_key(relative.as_posix()))
 
 
+@torch.no_grad()
 def _is_model_of(catalogue: Catalogue, model: Model) -> bool:
-    """The same weights may sit under other options, such as another resizing."""
-    if fingerprint(model) != catalogue.setting("fingerprint"):
+    """The same weights may sit under other options, such as another resizing or activation."""
+    given, own = (m.to("cpu", torch.float32).eval() for m in (copy.deepcopy(model), load_network(catalogue)))
+    if any(model_config(given)[part] != model_config(own)[part] for part in ("pool", "preprocessing")):
         return False
-    given, own = model_config(model), model_config(load_network(catalogue))
-    return all(given[part] == own[part] for part in ("pool", "preprocessing"))
+    weights, own_weights = given.state_dict(), own.state_dict()
+    if weights.keys() != own_weights.keys() or any(not weights[name].equal(own_weights[name]) for name in weights):
+        return False
+    # One backbone has several spellings in a config, so compare what they compute.
+    example = own.backbone.example()
+    found, expected = given.backbone(example), own.backbone(example)
+    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-4 * expected.norm())
 
 
 def _is_backbone_name(source: ModelSource) -> bool:
@@ -156,7 +195,8 @@ def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
         load_model(folder / NETWORK)  # Refuses a backbone that could not be rebuilt for a query.
     settings = {
         "model": to_key(name),
-        "fingerprint": fingerprint(model),
+        "fingerprint": fingerprint(folder / NETWORK),
+        "config": config_digest(folder / NETWORK),
         "descriptor_size": model.descriptor_size,
         "seed": seed,
         "count": 0,

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..extras import require
 from ..files import replacing
 from ..layers import Whitening
 from ..ops.products import product
+from .faiss_process import new_index
 
 # Exact search holds float32 descriptors in memory: up to this many values (512 MB), or this many photos.
 EXACT_VALUES, EXACT_PHOTOS = 128_000_000, 100_000
@@ -46,15 +46,17 @@ def wants_compression(count: int, size: int) -> bool:
 class Vectors:
     """A FAISS index that follows a `Source`. Removed rows stay in it, and are dropped from the results."""
 
-    def __init__(self, index: Any, projection: Tensor | None = None, trained_at: int = 0) -> None:
-        self.index, self.trained_at = index, trained_at
+    def __init__(self, projection: Tensor | None = None, trained_at: int = 0) -> None:
+        self.index, self.trained_at = new_index(), trained_at
         self.projection = projection  # [size + 1, reduced]: the last row is a bias.
         self.rows = np.empty(0, np.int64)
         self.unsaved = 0
 
     @classmethod
     def exact(cls, size: int) -> "Vectors":
-        return cls(_faiss().IndexFlatIP(size))
+        vectors = cls()
+        vectors.index.start_exact(size)
+        return vectors
 
     @classmethod
     def compressed(cls, source: Source) -> "Vectors":
@@ -66,11 +68,8 @@ class Vectors:
         pca = Whitening.fit(sample, reduced, shrinkage=1).requires_grad_(False)
         width = -(-reduced // 4) * 4
         rotation = torch.linalg.qr(torch.randn(width, width, generator=generator)).Q[:reduced]
-        faiss = _faiss()
-        index = faiss.IndexPQFastScan(width, width // 2, 4, faiss.METRIC_INNER_PRODUCT)
-        index.pq.cp.min_points_per_centroid = 1
-        vectors = cls(index, torch.cat([pca.weight.T, pca.bias[None]]) @ rotation, len(rows))
-        index.train(vectors._reduce(sample))
+        vectors = cls(torch.cat([pca.weight.T, pca.bias[None]]) @ rotation, len(rows))
+        vectors.index.start_compressed(vectors._reduce(sample))
         return vectors
 
     def is_outgrown(self, count: int, size: int) -> bool:
@@ -118,7 +117,7 @@ class Vectors:
     def save(self, path: Path, token: str) -> None:
         assert self.projection is not None
         arrays = {
-            "faiss": _faiss().serialize_index(self.index),
+            "faiss": self.index.serialize(),
             "rows": self.rows,
             "projection": self.projection.numpy(),
         }
@@ -138,11 +137,8 @@ class Vectors:
                 )
             if header["token"] not in tokens or header["checksums"] != _checksums(arrays):
                 return None
-            vectors = cls(
-                _faiss().deserialize_index(arrays["faiss"]),
-                torch.tensor(arrays["projection"]),
-                int(header["trained_at"]),
-            )
+            vectors = cls(torch.tensor(arrays["projection"]), int(header["trained_at"]))
+            vectors.index.deserialize(arrays["faiss"])
         except (OSError, SafetensorError, KeyError, TypeError, RuntimeError):
             return None
         vectors.rows = arrays["rows"]
@@ -156,9 +152,3 @@ class Vectors:
 
 def _checksums(arrays: dict[str, np.ndarray]) -> str:
     return json.dumps({name: zlib.crc32(array.data) for name, array in arrays.items()})
-
-
-def _faiss() -> Any:
-    faiss = require("faiss", "retrieval")
-    faiss.omp_set_num_threads(torch.get_num_threads())
-    return faiss

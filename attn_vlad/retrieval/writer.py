@@ -1,5 +1,6 @@
 """Adding photos to a catalogue chunk by chunk, and refitting a young index's vocabulary."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import tee
@@ -11,8 +12,9 @@ from ..data.folders import report_skipped
 from ..data.images import Photo, PhotoError
 from ..layers.vocabulary import sample_rows
 from . import patches
-from .catalogue import Catalogue, Entry
+from .catalogue import Catalogue
 from .encoder import CHUNK, Encoded, Encoder, chunks
+from .naming import Arrival, make_room
 
 # Below this many photos, the vocabulary is refitted whenever the index has doubled. From here on it is kept.
 SETTLED = 512
@@ -35,6 +37,8 @@ class Summary:
     """Photos kept although their files were not found."""
     skipped: list[str] = field(default_factory=list)
     """For each unusable file, its path and the reason."""
+    unsupported: Counter[str] = field(default_factory=Counter)
+    """For each suffix, such as ".dng", the number of photos that were passed over."""
 
     def skip(self, reason: object) -> None:
         self.skipped.append(str(reason))
@@ -55,7 +59,7 @@ class Writer:
 
     def write(
         self,
-        photos: Iterable[tuple[Entry, Photo]],
+        photos: Iterable[tuple[Arrival, Photo]],
         total: int,
         summary: Summary,
         progress: Progress | None = None,
@@ -81,14 +85,15 @@ class Writer:
                 self._refit_if_due()
         self._refit_if_due()
 
-    def _commit(self, entries: list[Entry], results: list[Encoded | PhotoError], summary: Summary) -> None:
+    def _commit(self, arrivals: list[Arrival], results: list[Encoded | PhotoError], summary: Summary) -> None:
         catalogue = self._catalogue
         with catalogue.transaction(write=True):
-            for entry, result in zip(entries, results, strict=True):
+            for arrival, result in zip(arrivals, results, strict=True):
                 if isinstance(result, PhotoError):
                     summary.skip(result)
                     continue
-                row = catalogue.put(entry, result.original_size, result.digest, result.descriptor, result.patches)
+                entry, named = make_room(catalogue, arrival, result.digest)
+                row = catalogue.put(entry, named, arrival.status, result)
                 summary.added += 1
                 if result.features is not None:
                     self._features[row] = result.features
