@@ -1,33 +1,36 @@
 """From a file or a frame in memory to upright RGB pixels of the size that a model takes."""
 
+import math
 import os
-from functools import cache
-from importlib.util import find_spec
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ..backbones import Preprocessing
-from ..extras import require
+from ..extras import MissingExtraError, require
 from ..files import PathLike
+from .decoders import HEIF_SUFFIXES, RAW_SUFFIXES, Decoded, Request, decoded, in_memory, turned
+
+T = TypeVar("T")
 
 Photo = PathLike | Image.Image | np.ndarray | Tensor
 """A file, a PIL image, a uint8 array [H,W,3] (RGB), [H,W,4] or [H,W], or a uint8 tensor [3,H,W]."""
 
 SUFFIXES = frozenset([
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".heic", ".heif", ".hif", ".avif", ".bmp",
-    ".gif", ".ppm", ".pgm",
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".jxl", ".bmp", ".gif", ".ppm", ".pgm",
+    *HEIF_SUFFIXES, *RAW_SUFFIXES,
 ])  # fmt: skip
-# Pillow goes by content, and among its other formats is EPS, which it hands to an interpreter.
-_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM")
-_TURNS = dict(enumerate([
-    "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90",
-], start=2))  # fmt: skip
+# An image of more pixels is first reduced to no less than `_MARGIN` times the size that is wanted.
+_LARGE, _STRIP, _MARGIN = 1 << 24, 1 << 20, 3
+# Bytes per pixel for two copies of an image, in RGB and turned, and then perhaps as floats.
+_COPIES, _FLOAT_COPIES = 8, 32
 
 
 class PhotoError(ValueError):
@@ -50,38 +53,47 @@ def read_photo(photo: Photo, preprocessing: Preprocessing) -> Tensor:
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> Pixels:
     """`photo`, resized as `preprocessing` says."""
+
+    def resized(image: Image.Image, size: tuple[int, int]) -> Pixels:
+        image = image.convert("L") if len(preprocessing.mean) == 1 else image
+        return Pixels(_resized(image, preprocessing.size_for(size[1], size[0]), preprocessing.resampling), size)
+
     if isinstance(photo, str | os.PathLike):
-        image, (width, height) = read_image(Path(photo).expanduser(), preprocessing)
-    else:
-        image = _to_rgb(frame_to_image(photo, preprocessing.use_exif))
-        width, height = image.size
-    image = image.convert("L") if len(preprocessing.mean) == 1 else image
-    return Pixels(_resized(image, preprocessing.size_for(height, width), preprocessing.resampling), (width, height))
+        return _read(Path(photo).expanduser(), preprocessing, preprocessing.resampling == "fast", resized)
+    return resized(*_upright_rgb(in_memory(frame_to_image(photo)), preprocessing, preprocessing.resampling == "fast"))
 
 
 def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, tuple[int, int]]:
-    """The RGB image, which for a JPEG is decoded only as finely as `preprocessing` needs, and its full size."""
-    formats = _formats(needs_heif=path.suffix.lower() in (".heic", ".heif", ".hif"))
+    """The upright RGB image, which may be reduced to no less than `preprocessing` needs, and its full size."""
+    return _read(path, preprocessing, True, lambda image, size: (image, size))
+
+
+def _read(
+    path: Path, preprocessing: Preprocessing, may_reduce: bool, finish: Callable[[Image.Image, tuple[int, int]], T]
+) -> T:
+    """`finish` gets the upright RGB image and its full size, while their memory is still accounted for."""
+    request = Request(
+        least=partial(_least_size, preprocessing) if preprocessing.resampling == "fast" else None,
+        use_exif=preprocessing.use_exif,
+        extra_bytes=lambda pixels: _COPIES * min(pixels, _LARGE) if may_reduce else _FLOAT_COPIES * pixels,
+    )
     try:
-        with Image.open(path, formats=formats) as image:
-            full = image.size
-            rows, columns = preprocessing.size_for(full[1], full[0])
-            if preprocessing.resampling == "fast":
-                # A stretched photo may yet be turned, so both sides must suffice for either.
-                image.draft(None, (max(rows, columns),) * 2 if preprocessing.resize == "stretch" else (columns, rows))
-            image.load()
-            upright = _upright(image) if preprocessing.use_exif else image
-            return _to_rgb(upright), full if upright.size == image.size else (full[1], full[0])
-    except UnidentifiedImageError as error:
-        raise PhotoError(f"{path}: not an image in a supported format") from error
+        with decoded(path, request) as found:
+            return finish(*_upright_rgb(found, preprocessing, may_reduce))
+    except MissingExtraError:
+        raise
+    except UnidentifiedImageError:
+        reason = "not an image in a supported format"
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
-        raise PhotoError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    # Outside the handler: callers keep this error, and the first one's traceback holds the pixels so far.
+    raise PhotoError(f"{path}: {reason}")
 
 
-def frame_to_image(frame: object, use_exif: bool = True) -> Image.Image:
+def frame_to_image(frame: object) -> Image.Image:
     """A frame in memory as a PIL image, or an error that says what a frame must be."""
     if isinstance(frame, Image.Image):
-        return _upright(frame) if use_exif else frame
+        return frame
     if not isinstance(frame, np.ndarray | Tensor):
         raise TypeError(f"expected a file, a PIL image, an array or a tensor, got {type(frame).__name__}")
     valid = frame.dtype in (np.uint8, torch.uint8) and frame.ndim in (2, 3) and 0 not in frame.shape
@@ -95,12 +107,10 @@ def frame_to_image(frame: object, use_exif: bool = True) -> Image.Image:
     )
 
 
-@cache
-def _formats(needs_heif: bool) -> tuple[str, ...]:
-    if not needs_heif and find_spec("pillow_heif") is None:
-        return _FORMATS
-    require("pillow_heif", "retrieval").register_heif_opener()
-    return (*_FORMATS, "HEIF")
+def _least_size(preprocessing: Preprocessing, width: int, height: int) -> tuple[int, int]:
+    rows, columns = preprocessing.size_for(height, width)
+    # A stretched photo may yet be turned, so both sides must suffice for either.
+    return (max(rows, columns),) * 2 if preprocessing.resize == "stretch" else (columns, rows)
 
 
 def _resized(image: Image.Image, size: tuple[int, int], resampling: str) -> Tensor:
@@ -120,22 +130,29 @@ def _resized(image: Image.Image, size: tuple[int, int], resampling: str) -> Tens
     return pixels
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` rewrites all other tags too, and fails on any that is malformed."""
-    image.load()  # For some formats this applies the tag and clears it.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(Image.Transpose[turn])
+def _upright_rgb(found: Decoded, preprocessing: Preprocessing, may_reduce: bool) -> tuple[Image.Image, tuple[int, int]]:
+    image, (width, height) = found.image, found.size
+    if may_reduce and image.width * image.height > _LARGE:
+        columns, rows = _least_size(preprocessing, width, height)
+        image = _reduced_rgb(image, max(1, min(image.width // columns, image.height // rows) // _MARGIN))
+    elif image.mode != "RGB" or image.has_transparency_data:
+        image = _reduced_rgb(image, 1)
+    upright = turned(image, found.orientation) if preprocessing.use_exif else image
+    return upright, (width, height) if upright.size == image.size else (height, width)
+
+
+def _reduced_rgb(image: Image.Image, factor: int) -> Image.Image:
+    """In strips, so that no conversion copies the whole image."""
+    rows = factor * max(1, _STRIP // (factor * image.width))
+    result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        result.paste(_to_rgb(strip).reduce(factor), (0, top // factor))
+    return result
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    """`convert` alone would clip 16-bit values, and show whatever colour lies under transparent pixels."""
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        peak = float(np.nanmax(values))
-        white = 65535 if image.mode != "F" and peak <= 65535 else 1 if peak <= 1 else max(255, peak)
-        grey = np.nan_to_num(values * np.float32(255 / white)).clip(0, 255).round()
-        grey[values == image.info.get("transparency")] = 255
-        image = Image.fromarray(grey.astype(np.uint8))
+    """`convert` alone would show whatever colour lies under transparent pixels."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
