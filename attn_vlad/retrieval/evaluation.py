@@ -77,7 +77,7 @@ def evaluate(
     progress: Progress | None = None,
     sample: ClassSample | None = None,
 ) -> Scores:
-    """`rule` is "utm" (25 m by default), "frames" (2 by default), "classes" or the path of a CSV file.
+    """`rule` is "utm" (25 m by default), "frames" (2 by default), "classes" or the path of a CSV, .npy or .npz file.
 
     A query that is itself in the index is left out of its own ranking. `sample` collects the queries' descriptors.
     """
@@ -87,15 +87,17 @@ def evaluate(
     names = [str(photo.path or photo.id) for photo in photos]
     query_names = [os.path.abspath(query) for query in queries]  # noqa: PTH100
     if rule == "utm":
-        positives = truth.by_distance(query_names, names, 25 if tolerance is None else tolerance)
+        positives = truth.by_distance(query_names, names, truth.METRES if tolerance is None else tolerance)
     elif rule == "frames":
         positives = truth.by_frame(query_names, names, 2 if tolerance is None else tolerance)
     elif rule == "classes":
         positives = truth.by_class(query_names, names)
+    elif Path(rule).is_file() and Path(rule).suffix.lower() in (".npy", ".npz"):
+        positives = truth.by_array(query_names, names, Path(rule), tolerance)
     elif Path(rule).is_file():
         positives = truth.by_table(query_names, names, Path(rule))
     else:
-        raise ValueError(f"expected the truth as utm, frames, classes or a CSV file, got {rule}")
+        raise ValueError(f"expected the truth as utm, frames, classes, or a CSV, .npy or .npz file, got {rule}")
 
     place_of_id, file_names = {photo.id: i for i, photo in enumerate(photos)}, {query.name for query in queries}
     place_of_file = {p.path.resolve(): i for i, p in enumerate(photos) if p.path and p.path.name in file_names}

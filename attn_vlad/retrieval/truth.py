@@ -1,21 +1,20 @@
 """Which indexed photos are right answers to which queries."""
 
-import csv
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
 from pathlib import Path, PurePath
 
 import numpy as np
 
 from ..data.places import utm_position
+from . import truth_arrays
+from .truth_tables import read_table
 
 Positives = list[np.ndarray]
 """For each query, the places of its right answers in the list of indexed photos."""
 
-_FILE_NAME, _NO = re.compile(r"\.[a-zA-Z]{3,4}$"), re.compile(r"0|-1|no?|false", re.IGNORECASE)
+METRES = 25
 
 
 def by_distance(queries: Sequence[str], photos: Sequence[str], metres: float) -> Positives:
@@ -41,66 +40,28 @@ def by_class(queries: Sequence[str], photos: Sequence[str]) -> Positives:
 
 def by_table(queries: Sequence[str], photos: Sequence[str], path: Path) -> Positives:
     """A CSV file whose rows hold a query and its matches, each as its path or an unambiguous end of it."""
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    query_names, photo_names = _Names(queries), _Names(photos)
-
-    def parse(delimiter: str) -> list[tuple[int, list[str]]]:
-        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        cells = ((rows.line_num, [cell.strip() for cell in row]) for row in rows)
-        return [(line, row) for line, row in cells if any(row) and not row[0].startswith(("#", "```"))]
-
-    try:
-        rows = max(map(parse, ",;\t "), key=lambda rows: sum(cell in query_names for _, row in rows for cell in row))
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a CSV file: {error}") from error
-    matches: list[set[int]] = [set() for _ in queries]
-    header: list[str] = []
-    for line, row in rows:
-        # A title or header comes first, and has nothing that looks like a photo's name.
-        if not any(matches) and not any(cell in query_names or _FILE_NAME.search(cell) for cell in row):
-            header = [cell.lower() for cell in row]
-            continue
-        cells = [(cell, title) for cell, title in zip_longest(row, header, fillvalue="") if cell]
-        query = cells.pop(next((place for place, (_, title) in enumerate(cells) if "quer" in title), 0))[0]
-        # A titled column of other text is a note. One that may say "no match" is not safe to pass over.
-        names = [
-            cell
-            for cell, title in cells
-            if not title or "match" in title or _FILE_NAME.search(cell) or _NO.fullmatch(cell)
-        ]
-        found = matches[query_names.find(query, f"{path}, line {line}: the query")]
-        found.update(photo_names.find(name, f"{path}, line {line}: the indexed photo") for name in names)
-    return [np.array(sorted(places), int) for places in matches]
+    return [np.array(sorted(places), int) for places in read_table(queries, photos, path)]
 
 
-class _Names:
-    """Looks photos up by the end of their path."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._by_file = defaultdict(list)
-        for place, name in enumerate(names):
-            parts = _parts(name)
-            self._by_file[parts[-1]].append((parts, place))
-
-    def __contains__(self, name: str) -> bool:
-        return bool(self._places(name))
-
-    def find(self, name: str, subject: str) -> int:
-        places = self._places(name)
-        if len(places) != 1:
-            raise ValueError(f"{subject} {name!r} " + ("is ambiguous; add its folder" if places else "does not exist"))
-        return places[0]
-
-    def _places(self, name: str) -> list[int]:
-        wanted = _parts(name)
-        return [place for parts, place in self._by_file.get(wanted[-1], []) if parts[-len(wanted) :] == wanted]
-
-
-def _parts(name: str) -> list[str]:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").split("/")
+def by_array(queries: Sequence[str], photos: Sequence[str], path: Path, metres: float | None = None) -> Positives:
+    """A .npy file of each query's matches, or a .npz file of positions, which match within `metres` or its radius."""
+    if path.suffix.lower() == ".npz":
+        query_points, photo_points, radius = truth_arrays.read_positions(path, len(queries), len(photos))
+        metres = radius if metres is None else metres
+        numbers = _within(query_points, photo_points, METRES if metres is None else metres)
+    else:
+        numbers = truth_arrays.read_numbers(path, len(queries), len(photos))
+    readings = [
+        [np.sort(photo_places[numbers[number]]) for number in query_places.argsort()]
+        for query_places, photo_places in truth_arrays.numberings(path, queries, photos)
+    ]
+    if not all(map(np.array_equal, readings[0], readings[-1])):
+        lists = " and ".join(file.name for file in truth_arrays.name_lists(path))
+        raise ValueError(
+            f"{path} may number 10.jpg before or after 2.jpg; pad the numbers in the photos' names with zeros, "
+            f"or save the names in their order beside it, as {lists}"
+        )
+    return readings[0]
 
 
 def _frame_number(name: str) -> int:
