@@ -14,6 +14,7 @@ from .base import (
     evaluating,
 )
 from .facets import FACETS, cut_at_facet
+from .grid_pools import replace_grid_pools
 from .pruning import drop_unused
 from .timm_networks import create_network, is_foreign, name_of, preprocessing_of, stage_index, stage_maps
 
@@ -33,6 +34,7 @@ class TimmBackbone(Backbone):
         options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        replace_grid_pools(network)
         self.network, self.training = network, network.training
         self.came_ready_made = options is None or is_foreign(network) or any(map(callable, options.values()))
         name = name_of(network)

@@ -22,6 +22,7 @@ from .base import (
     first_convolution,
 )
 from .downloads import fetching
+from .grid_pools import replace_grid_pools
 
 
 class _Family(NamedTuple):
@@ -94,6 +95,7 @@ class TorchvisionBackbone(Backbone):
             raise ValueError(f"expected a whole stage of a Swin, such as 'features.5', got features={features!r}")
         self._whole = features in HEAD_OUTPUTS
         self.network = _classifier(network, features) if self._whole else _trunk(network, family.last, features)
+        replace_grid_pools(self.network)
         self.training = network.training
         self._channels_last, self.fixed_size = family.channels_last, family.fixed_size
         with evaluating(self), torch.no_grad():

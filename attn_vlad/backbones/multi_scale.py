@@ -9,6 +9,7 @@ from torch.nn.functional import interpolate, scaled_dot_product_attention
 
 from ..layers.inputs import check_choice, check_count
 from .base import Backbone, ImageSize, UnsupportedModelError, evaluating
+from .grid_pools import replace_grid_pools
 from .pruning import drop_unused
 from .timm_networks import create_network, is_foreign, is_timm_name, name_of, preprocessing_of, stage_index, stage_maps
 
@@ -44,6 +45,7 @@ class MultiScale(Backbone):
         if not is_timm_name(name):
             raise ValueError(f"expected the name of a timm model, got {name!r}")
         self.network, options = create_network(name, pretrained, image_size, backbone_options or {})
+        replace_grid_pools(self.network)
         self.came_ready_made = is_foreign(self.network)
         self.preprocessing = preprocessing_of(self.network, image_size)
         self.fixed_size = self.preprocessing.resize == "stretch"

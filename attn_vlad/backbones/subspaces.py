@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..layers.devices import off_mps
 from ..ops.products import product
 
 # Keeps the norm of a pair differentiable at zero.
@@ -48,14 +49,14 @@ def _descend(white: Tensor, filters: Tensor, steps: int, paired: bool) -> Tensor
 
 
 def _cost_and_gradient(white: Tensor, filters: Tensor, paired: bool) -> tuple[float, Tensor]:
-    cost, gradient = white.new_zeros((), dtype=torch.float64), torch.zeros_like(filters)
+    costs, gradient = [], torch.zeros_like(filters)
     for block in white.split(_BLOCK):
         responses = product(filters, block.T[None])[0].T
         norms = pair_norms(responses) if paired else responses.square().add_(SMOOTHING).sqrt_()
-        cost += norms.sum()
+        costs.append(norms.sum())
         responses.unflatten(1, (1 + paired, -1)).div_(norms[:, None])
         gradient += product(responses.T, block[None])[0]
-    return float(cost) / len(white), gradient / len(white)
+    return sum(torch.stack(costs).tolist()) / len(white), gradient / len(white)
 
 
 def _pairing(responses: Tensor) -> Tensor:
@@ -71,6 +72,6 @@ def _pairing(responses: Tensor) -> Tensor:
 
 def _orthonormal(matrix: Tensor) -> Tensor:
     """The nearest orthonormal matrix, (MMᵀ)^-½ M."""
-    wide = matrix.double()
+    wide = off_mps(matrix).double()
     values, vectors = torch.linalg.eigh(wide @ wide.T)
-    return ((vectors * values.rsqrt()) @ vectors.T @ wide).to(matrix.dtype)
+    return ((vectors * values.rsqrt()) @ vectors.T @ wide).to(matrix.dtype).to(matrix.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..ops.products import product
+from .devices import off_mps
 
 _BLOCK = 1024
 # Multiply-adds from which a fit takes long enough to show its progress.
@@ -29,7 +30,8 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return _exact(centred, count)
     basis = torch.randn(wanted, centred.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(centred)
     for _ in range(_ITERATIONS):
-        basis = torch.linalg.qr(product(product(basis, centred.T[None])[0], centred[None])[0].T).Q.T
+        spanning = product(product(basis, centred.T[None])[0], centred[None])[0]
+        basis = torch.linalg.qr(off_mps(spanning).T).Q.T.to(centred.device)
     variances, axes = _exact(product(basis, centred.T[None])[0].T, count)
     return variances, axes @ basis
 
@@ -51,7 +53,7 @@ def _exact(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
         stop = start + _BLOCK
         gram[start:stop, :stop] = product(rows[start:stop], rows[:stop].T[None])[0]
     report("2/3, the eigenvectors, which take longest")
-    variances, vectors = torch.linalg.eigh(gram)
+    variances, vectors = (part.to(gram.device) for part in torch.linalg.eigh(off_mps(gram)))
     variances, vectors = variances.flip(0)[:count], vectors[:, -count:].flip(1).T.contiguous()
     if not variances[0] > 0:
         raise ValueError("expected descriptors that differ, got copies of one")

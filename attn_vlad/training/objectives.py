@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..extras import require
+from ..layers.devices import off_mps
 
 
 class Objective(Protocol):
@@ -67,7 +68,7 @@ class MetricLearning:
         distances = self._distances(labels, labels)
         matching = (distances <= self._NEAR).fill_diagonal_(False)
         pairs = (*matching.nonzero(as_tuple=True), *(distances > self._FAR).nonzero(as_tuple=True))
-        return self._loss(outputs, indices_tuple=pairs)
+        return self._loss(outputs, indices_tuple=tuple(places.to(outputs.device) for places in pairs))
 
     def metrics(self, outputs: Tensor, labels: Tensor, numbers: Tensor) -> dict[str, float]:
         everything = torch.arange(len(outputs))
@@ -84,6 +85,7 @@ class MetricLearning:
 
     def _points(self, labels: Tensor) -> Tensor:
         """Classes become places that lie far apart."""
+        labels = off_mps(labels)
         return labels if labels.ndim == 2 else labels[:, None].double() * 10 * self._FAR
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
