@@ -28,7 +28,9 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 # Each decoder's peak in bytes per pixel, rounded up. Pillow's own image has 4.
-_PEAKS = {"WEBP": 17, "AVIF": 16, "HEIF": 16, "TIFF": 8, "progressive JPEG": 8, "RAW": 12, "JPEG XL": 32}
+_PEAKS = {"WEBP": 13, "AVIF": 11, "HEIF": 9, "TIFF": 8, "progressive JPEG": 8, "RAW": 8, "JPEG XL": 32}
+# glibc returns blocks of this size to the system. Pillow's usual 16 MiB would stay with each thread that used them.
+_BLOCK = 64 << 20
 
 
 class Decoded(NamedTuple):
@@ -114,6 +116,8 @@ def _pillow(image: Image.Image, request: Request, stack: ExitStack, copies: int 
     if image.info.get("progressive"):  # It keeps every coefficient, at any scale.
         size += width * height * _PEAKS["progressive JPEG"]
     stack.enter_context(reserved(size))
+    if 4 * pixels > _BLOCK:
+        Image.core.set_block_size(max(_BLOCK, Image.core.get_block_size()))
     drafted = image.size != (width, height)
     found = in_memory(image)
     return found._replace(size=(width, height)) if drafted else found
