@@ -106,7 +106,9 @@ def test_no_band_of_values_loses_the_scene(dtype, black, spread):
 @pytest.mark.parametrize(("dtype", "white"), [("<u2", 65535), (">u2", 65535), ("u2", 4095), ("f4", 1)])
 def test_min_is_white_is_not_inverted(dtype, white, tmp_path):
     path = write(tmp_path / "a.tif", ((255 - GREY) * (white / 255)).astype(dtype), photometric="miniswhite")
-    assert difference(path, GREY) == difference(Image.open(path), GREY) == 0
+    assert difference(path, GREY) == 0
+    if dtype != ">u2":  # Pillow 11 cannot open this one.
+        assert difference(Image.open(path), GREY) == 0
 
 
 def test_a_deep_tiff_in_planes_with_alpha_turned_and_compressed(tmp_path):
@@ -230,11 +232,12 @@ def test_raw_and_jpeg_xl_files_are_indexed_and_a_broken_one_is_counted(tmp_path)
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_worker_develops_raw_files_after_its_parent_did(tmp_path):
+    # Imported before torch, LibRaw keeps an OpenMP of its own.
     script = (
-        "import sys, torch, attn_vlad as av; from attn_vlad.backbones import Preprocessing\n"
+        "import rawpy, sys, torch, attn_vlad as av; from attn_vlad.backbones import Preprocessing\n"
         "read = lambda files: av.read_photo(files[0], Preprocessing((0,), (1,), (256, 384)))\n"
         "loader = torch.utils.data.DataLoader(\n"
-        "    sys.argv[1:], num_workers=1, collate_fn=read, timeout=30, multiprocessing_context='fork')\n"
+        "    sys.argv[1:], num_workers=1, collate_fn=read, timeout=20, multiprocessing_context='fork')\n"
         "assert torch.equal(read(sys.argv[1:]), next(iter(loader)))"
     )
     path = write_dng(tmp_path / "a.dng", frame(0, (384, 256)))
