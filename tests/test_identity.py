@@ -68,6 +68,14 @@ def test_a_rename_over_another_photo_takes_its_own_metadata_along(index):
     assert metadata(index) == {"001.png": 0, "002.png": 2, "003.png": 3}
 
 
+def test_a_backup_moved_over_its_original_changes_nothing(index):
+    backup = shutil.copy(index.folder / "001.png", index.folder / "backup.png")
+    index.update()
+    backup.replace(index.folder / "001.png")
+    index.update()
+    assert metadata(index) == {f"00{number}.png": number for number in range(4)}
+
+
 @pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])
 def test_a_copy_starts_with_none_even_if_its_original_is_edited_or_renamed(index, copy):
     for number in range(2):
@@ -248,8 +256,11 @@ class IndexAgainstDictionary(RuleBasedStateMachine):
         source = self.pick(source)
         self.update_if({source, to} & (self.edited | self.copied) or to in self.files)
         (self.folder / source).replace(self.folder / to)
-        is_twin = source != to and to in self.files and self.files[source].seed == self.files[to].seed
-        self.files[to] = self.files.pop(source)
+        photo = self.files.pop(source)
+        self.vacated |= {to} & self.files.keys()
+        is_twin = to in self.files and photo.seed == self.files[to].seed
+        if not is_twin or photo.id is not None or photo.metadata is not None:
+            self.files[to] = photo
         self.moved |= {to}
         self.pending = True
         self.update_if(is_twin)

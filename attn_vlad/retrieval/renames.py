@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import listing, naming
 from .catalogue import Catalogue, from_key, to_key
 from .listing import UNCHANGED
-from .naming import Arrival
+from .naming import IS_PRECIOUS, Arrival
 from .writer import Summary
 
 # What a photo shares with the file that it goes to, if several have its content; the surest sign first.
@@ -145,11 +145,17 @@ def _is_backup(catalogue: Catalogue, old: _File, new: _File) -> bool:
 
 
 def _apply_moves(catalogue: Catalogue, summary: Summary) -> None:
+    stays = "photos.row NOT IN (SELECT row FROM moves)"
+    # A plain backup that is moved over its identical original leaves that photo as it is.
+    catalogue.one(
+        f"DELETE FROM moves WHERE (SELECT NOT {IS_PRECIOUS} FROM photos WHERE row = moves.row) AND EXISTS "
+        f"(SELECT 1 FROM photos WHERE file = moves.file AND digest = moves.digest AND {IS_PRECIOUS} AND {stays})"
+    )
     catalogue.temporary(
         "overwritten AS SELECT DISTINCT photos.row, file FROM moves JOIN photos USING (file) "
-        "WHERE photos.digest != moves.digest AND photos.row NOT IN (SELECT row FROM moves)"
+        f"WHERE {stays} AND photos.row IN (SELECT row FROM unmatched)"
     )
-    summary.removed += catalogue.delete(f"row IN (SELECT row FROM overwritten) AND NOT {naming.IS_PRECIOUS}")
+    summary.removed += catalogue.delete(f"row IN (SELECT row FROM overwritten) AND NOT {IS_PRECIOUS}")
     catalogue.temporary(
         "renamed AS SELECT row, moves.file FROM moves JOIN photos USING (row) WHERE moves.file IS NOT photos.file"
     )
