@@ -22,16 +22,18 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         features, mask = (x, mask) if x.is_floating_point() else self.local_features(x, mask)
+        features = self._in_working_dtype(features)
         with self._autocast(x.device):
             if self.model.head is None:
-                return self.model.describe_features(features.float(), mask)
-            return self.model.classify_features(features.float(), mask, self.recipe.dropout)
+                return self.model.describe_features(features, mask)
+            return self.model.classify_features(features, mask, self.recipe.dropout)
 
     def local_features(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         x = self.model.preprocessing.normalize(pixels)
         x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
         with self._autocast(x.device):
-            return self.model.local_features(x, mask)
+            features, mask = self.model.local_features(x, mask)
+        return self._in_working_dtype(features), mask
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -59,6 +61,10 @@ class Stage(nn.Module):
             ],
             fused=True,
         )
+
+    def _in_working_dtype(self, features: Tensor) -> Tensor:
+        """Under CUDA's autocast a last LayerNorm returns float32, which would double the pool's work."""
+        return features.to(precision(self.recipe, features.device) or torch.float32)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
         dtype = precision(self.recipe, device)
