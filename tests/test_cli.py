@@ -110,9 +110,9 @@ def test_other_libraries_messages_stay_text(cli, capsys):
 @indexed
 def test_the_summary_counts_photos_that_cannot_be_read(cli):
     for name in "abc":
-        Path(f"photos/{name}.DNG").touch()
+        Path(f"photos/{name}.GPR").touch()
     assert "0 new or changed, 3 in unsupported formats; the index holds 6" in cli("index photos -o index").err
-    assert "3 .dng" in cli("search index photos").err
+    assert "3 .gpr" in cli("search index photos").err
 
 
 @indexed

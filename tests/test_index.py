@@ -300,12 +300,12 @@ def test_removing_photos_frees_their_disk_space(large):
 
 def test_photos_in_unsupported_formats_are_counted(index, tmp_path, caplog):
     (raw := index.folder / "raw").mkdir()
-    for name in ("a.DNG", "b.dng", "c.CR3", "notes.txt", ".hidden.dng"):
+    for name in ("a.GPR", "b.gpr", "c.PSD", "notes.txt", ".hidden.gpr"):
         (raw / name).touch()
-    assert index.update().unsupported == index.add(index.folder).unsupported == {".dng": 2, ".cr3": 1}
-    assert caplog.text.count("(2 .dng, 1 .cr3)") == 2
+    assert index.update().unsupported == index.add(index.folder).unsupported == {".gpr": 2, ".psd": 1}
+    assert caplog.text.count("(2 .gpr, 1 .psd)") == 2
     for call in (index.update, index.search):
-        with pytest.raises(FileNotFoundError, match=r"only photos in formats.*2 \.dng"):
+        with pytest.raises(FileNotFoundError, match=r"only photos in formats.*2 \.gpr"):
             call(raw)
 
 

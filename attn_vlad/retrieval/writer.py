@@ -38,7 +38,7 @@ class Summary:
     skipped: list[str] = field(default_factory=list)
     """For each unusable file, its path and the reason."""
     unsupported: Counter[str] = field(default_factory=Counter)
-    """For each suffix, such as ".dng", the number of photos that were passed over."""
+    """For each suffix, such as ".psd", the number of photos that were passed over."""
 
     def skip(self, reason: object) -> None:
         self.skipped.append(str(reason))
