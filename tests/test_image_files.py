@@ -218,12 +218,16 @@ def test_a_raw_file_is_developed_upright(orientation, turns, tmp_path):
     assert load_pixels(path, SAME_SIZE).original_size == (384, 256)
 
 
-def test_jpeg_xl_files_are_indexed(tmp_path):
+def test_raw_and_jpeg_xl_files_are_indexed_and_a_broken_one_is_counted(tmp_path):
     (photos := tmp_path / "photos").mkdir()
     write(photos / "0.png", frame(0))
     write(photos / "1.jxl", frame(1))
-    with av.Index.build(photos, tmp_path / "index", tiny_model()) as index:
-        assert [index.search(frame(seed))[0].id for seed in range(2)] == ["0.png", "1.jxl"]
+    write_dng(photos / "2.DNG", frame(2, (384, 256)))
+    (photos / "3.CR2").write_bytes(b"not a photo" * 99)
+    with av.Index.create(tmp_path / "index", tiny_model()) as index:
+        (skipped,) = index.update(photos).skipped
+        assert "3.CR2" in str(skipped)
+        assert [index.search(frame(seed))[0].id for seed in range(3)] == ["0.png", "1.jxl", "2.DNG"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -16,7 +16,7 @@ from torch.nn.functional import interpolate
 from ..backbones import Preprocessing
 from ..extras import MissingExtraError, require
 from ..files import PathLike
-from .decoders import HEIF_SUFFIXES, Decoded, Request, decoded, in_memory, turned
+from .decoders import HEIF_SUFFIXES, RAW_SUFFIXES, Decoded, Request, decoded, in_memory, turned
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ Photo = PathLike | Image.Image | np.ndarray | Tensor
 
 SUFFIXES = frozenset([
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".jxl", ".bmp", ".gif", ".ppm", ".pgm",
-    *HEIF_SUFFIXES,
+    *HEIF_SUFFIXES, *RAW_SUFFIXES,
 ])  # fmt: skip
 # An image of more pixels is first reduced to no less than `_MARGIN` times the size that is wanted.
 _LARGE, _STRIP, _MARGIN = 1 << 24, 1 << 20, 3
