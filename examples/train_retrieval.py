@@ -4,9 +4,8 @@
 
 DIR holds train/ and val/, with class folders or with photos named @east@north@...jpg. If val/ has queries/, those
 are searched for among the rest. If DIR holds the class folders themselves, every other class is held out.
+GSV-Cities is read as downloaded.
 """
-
-import torch
 
 from attn_vlad.data.samples import Images
 from attn_vlad.data.splits import retrieval_splits
@@ -16,8 +15,7 @@ from attn_vlad.training import MetricLearning, Recipe, script, train
 def main(arguments):
     splits = retrieval_splits(arguments.data)
     model = script.model(arguments, num_classes=0)
-    is_query = torch.tensor(["queries" in file.relative_to(arguments.data).parts for file in splits[1].files])
-    objective = MetricLearning(is_query if is_query.any() else None)
+    objective = MetricLearning(splits[1].is_query)
     training, validation = (Images(split, model.preprocessing) for split in splits)
     return train(model, objective, training, validation, arguments.output, arguments.recipe)
 

@@ -64,7 +64,8 @@ def test_ucf101_labels_follow_the_class_list_for_the_classes_present(tmp_path, c
         [0, 1],
         [1],
     )
-    assert "1 missing videos of trainlist01.txt, such as Hammering/gone.avi" in caplog.text
+    assert "missing videos of trainlist01.txt (1): Hammering/gone.avi" in caplog.text
+    assert "classes without videos (1): Archery" in caplog.text
     with pytest.raises(FileNotFoundError, match="trainlist02"):
         splits.ucf101_splits(tmp_path, 2)
 
@@ -73,6 +74,21 @@ def test_the_official_ucf101_lists(data_folder):
     training, test = splits.ucf101_splits(data_folder / "ucf101")
     assert (len(training.files), test.labels.tolist()) == (18, list(range(9)))
     assert read_frames(test.files[0], 8).shape == (8, 3, 240, 320)
+
+
+def test_ucf101_through_links(tmp_path, caplog):
+    for name in ("A/1.avi", "A/2.avi", "A/extra.avi", "B/3.avi"):
+        write_video(tmp_path / "disk/videos" / name, 1)
+    (lists := tmp_path / "disk/lists").mkdir()
+    for name, text in (("classInd", "1 A\n2 B"), ("trainlist01", "A/1.avi 1\nB/3.avi 2"), ("testlist01", "A/2.avi")):
+        (lists / f"{name}.txt").write_text(text)
+    (root := tmp_path / "data").mkdir()
+    for name, target in (("UCF-101", "disk/videos"), ("ucfTrainTestlist", "disk/lists"), ("loop", "data")):
+        (root / name).symlink_to(tmp_path / target)
+    training, test = splits.ucf101_splits(root)
+    assert training.files == [root / "UCF-101/A/1.avi", root / "UCF-101/B/3.avi"]
+    assert (training.labels.tolist(), test.labels.tolist()) == ([0, 1], [0])
+    assert f"videos in neither list (1): {root / 'UCF-101/A/extra.avi'}" in caplog.text
 
 
 def test_validation_classes_are_numbered_as_in_training(tmp_path):

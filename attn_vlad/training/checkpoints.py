@@ -32,13 +32,14 @@ class Checkpoint(NamedTuple):
 def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Recipe) -> dict[str, Any]:
     """What a resumed run must share with the one that wrote the checkpoint."""
     samples = loader.samples
+    labels = samples.labels[:, :2] if samples.labels.ndim == 2 else samples.labels  # The names hold the headings.
     names = [file.parts[-2:] for file in getattr(samples, "files", [])]
     settings = {name: value for name, value in asdict(recipe).items() if name not in ("workers", "checkpoint_minutes")}
     settings |= {
         "model": model_config(model),
         "starting weights": model.backbone.origin,
         "objective": type(objective).__name__,
-        "labels": zlib.crc32(samples.labels.numpy().tobytes()),
+        "labels": zlib.crc32(labels.numpy().tobytes()),
         "file names": zlib.crc32(ascii(names).encode()),
         "sample shape": loader.sample_shape,
     }

@@ -86,7 +86,7 @@ class MetricLearning:
     def _points(self, labels: Tensor) -> Tensor:
         """Classes become places that lie far apart."""
         labels = off_mps(labels)
-        return labels if labels.ndim == 2 else labels[:, None].double() * 10 * self._FAR
+        return labels[:, :2] if labels.ndim == 2 else labels[:, None].double() * 10 * self._FAR
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
         return (self._points(first)[:, None] - self._points(second)).norm(dim=2)

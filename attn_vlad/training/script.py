@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from ..backbones import Backbone
+from ..data.labelled import LOG
 from ..extras import MissingExtraError
 from ..layers import VLAD, AttnVLAD
 from ..layers.attn_vlad import DEFAULT_BRANCHES
@@ -55,6 +57,7 @@ def run(options: argparse.ArgumentParser, job: Callable[[argparse.Namespace], di
     arguments = options.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("attn_vlad").setLevel(logging.INFO)
+    LOG.disabled = os.environ.get("RANK", "0") != "0"  # Every process reads the data set; one reports it.
     given = {field.name: value for field in fields(Recipe) if (value := getattr(arguments, field.name)) is not None}
     try:
         arguments.recipe = replace(arguments.recipe, **({} if arguments.pretrained else _FROM_SCRATCH) | given)
