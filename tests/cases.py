@@ -81,13 +81,13 @@ class Case:
 
 
 @st.composite
-def cases(draw, max_dim=13, max_clusters=6, max_side=5):
+def cases(draw, max_dim=13, max_clusters=6, max_side=5, forms=("dot", "softmax", "covariance")):
     grid = tuple(draw(st.lists(st.integers(1, max_side), min_size=1, max_size=3)))
     options = {
         "num_clusters": draw(st.integers(1, max_clusters)),
         "num_ghosts": draw(st.integers(0, 2)),
         "attention": draw(st.sampled_from([None, "both", "spatial", "channel"])),
-        "non_local": draw(st.lists(st.sampled_from(["dot", "softmax", "covariance"]), unique=True)),
+        "non_local": draw(st.lists(st.sampled_from(forms), unique=True)),
         "non_local_dim": draw(st.integers(2, 5)),
         "spatial_target": draw(st.sampled_from(["assignment", "descriptor"])),
         "bias": draw(st.booleans()),
@@ -107,21 +107,23 @@ def cases(draw, max_dim=13, max_clusters=6, max_side=5):
     )
 
 
-def run(layer, backend, x, mask=None, weights=None, dtype=None, x_grad=True):
+def run(layer, backend, x, mask=None, weights=None, dtype=None, x_grad=True, form=torch.nn.Module.__call__):
     """The output and every gradient by name, under one fixed random upstream gradient."""
     layer = copy.deepcopy(layer).to(dtype)
     layer.backend = backend
-    leaves = dict(layer.named_parameters())
+    leaves = {name: parameter for name, parameter in layer.named_parameters() if parameter.requires_grad}
     x = x.detach().to(dtype or x.dtype).requires_grad_(x_grad)
     if x_grad:
         leaves["x"] = x
     if weights is not None:
         leaves["weights"] = weights = weights.detach().to(x.dtype).requires_grad_()
-    y = layer(x, mask, weights)
+    y = form(layer, x, mask, weights)
     upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
     grads = torch.autograd.grad(y, list(leaves.values()), upstream)
     with torch.no_grad():
-        return {"output": y.detach(), "inference": layer(x, mask, weights)} | dict(zip(leaves, grads, strict=True))
+        return {"output": y.detach(), "inference": form(layer, x, mask, weights)} | dict(
+            zip(leaves, grads, strict=True)
+        )
 
 
 def assert_same(found, expected, tolerance, floor=1e-3):

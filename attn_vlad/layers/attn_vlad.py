@@ -4,14 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops import reference
 from .attention import ChannelAttention, SpatialAttention
 from .inputs import Descriptors, check_choice
-from .netvlad import VLAD, Explanation, State
+from .netvlad import VLAD
 from .non_local import Affinity, NonLocalCorrelation
 from .vocabulary import principal_axes
 
@@ -92,71 +90,22 @@ class AttnVLAD(VLAD):
     def _branches(self) -> list[NonLocalCorrelation]:
         return [branch for branch in self.branches if isinstance(branch, NonLocalCorrelation)]
 
-    def _aggregate(self, given: Descriptors, backend: str, explain: bool) -> tuple[State, Explanation | None]:
-        # The spatial gate and the projections of each position are further rows of the assignment's weight.
-        operands = self._operands(given)
-        dtype = operands.weight.dtype
-        positional = [branch for branch in self._branches if branch.affinity != "dot"]
-        rows = [operands.weight]
-        if self.spatial is not None:
-            rows.append(self.spatial.score.weight.to(dtype))
-            operands = operands._replace(gate_bias=self.spatial.score.bias.to(dtype))
-        rows += [branch.projection.to(dtype) for branch in positional]
-        operands = operands._replace(
-            weight=torch.cat(rows) if len(rows) > 1 else rows[0],
-            channel_gate=None if self.channel is None else self.channel.wide_gate(given, backend),
+    def _inputs(self, given: Descriptors) -> ops.Inputs:
+        parts: dict[str, Any] = {f"{branch.affinity}_projection": branch.projection for branch in self._branches}
+        if (spatial := self.spatial) is not None:
+            score = spatial.score
+            parts["gate_weight"], parts["gate_bias"] = score.weight, score.bias
+        if self.channel is not None:
+            with ops.full_precision(given.source):
+                parts["channel_gate"] = self.channel.wide_gate(given, ops.choose_backend(self.backend))
+        assign = self.assign
+        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, assign.weight, assign.bias, **parts)
+
+    def _settings(self, channels_first: bool) -> ops.Settings:
+        gate_descriptors, branches = self.spatial_target == "descriptor", tuple(self.non_local_weight.items())
+        return ops.Settings(
+            self.num_clusters, channels_first, self.normalize_input, gate_descriptors, self.eps, branches
         )
-        gate_descriptors, keep_positions = self.spatial_target == "descriptor", explain or len(positional) > 0
-        options = ops.Options(
-            self.num_clusters, self.num_ghosts, self.normalize_input, gate_descriptors, keep_positions
-        )
-        result = ops.aggregate(operands, options, backend)
-        state = State(result.sums, result.mass, {}, given.x.dtype)
-        if not keep_positions:
-            return state, None
-
-        # One split, since each separate slice would fill a whole [B,R,N] gradient.
-        scores = result.scores.split([row.shape[0] for row in rows], 1)
-        gate = None if operands.gate_bias is None else reference.gate(scores[1][:, 0] + operands.gate_bias)
-        needs_assignments = explain or "softmax" in self.non_local_weight
-        assignments = reference.assign(result.scores, operands, options) if needs_assignments else None
-        for branch, projected in zip(positional, scores[1 + (gate is not None) :], strict=True):
-            if branch.affinity == "covariance":
-                factor = reference.multiply(result.norms, gate, given.weights)
-            else:
-                factor = gate if gate_descriptors else None
-            state.correlations[branch.affinity] = branch.from_positions(
-                projected, factor, assignments, given.mask, backend
-            )
-        if not explain:
-            return state, None
-
-        assert assignments is not None
-        correlations = {branch.affinity: self._correlation(branch, state) for branch in self._branches}
-        covariance = correlations.pop("covariance", None)
-        return state, Explanation(
-            given.unflatten(assignments.transpose(1, 2)),
-            None if gate is None else given.unflatten(gate),
-            operands.channel_gate,
-            next(iter(correlations.values()), None),
-            covariance,
-        )
-
-    def _correlation(self, branch: NonLocalCorrelation, state: State) -> Tensor:
-        return branch.from_sums(state.sums) if branch.affinity == "dot" else state.correlations[branch.affinity]
-
-    def _tail(self, state: State) -> Tensor | None:
-        parts = [
-            self.non_local_weight[branch.affinity] * branch.describe(self._correlation(branch, state))
-            for branch in self._branches
-        ]
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0] if parts else None
-
-    def _gated(self, given: Descriptors) -> Tensor:
-        if self.channel is None:
-            return given.x
-        with ops.full_precision(given.x):
-            return given.x * self.channel.wide_gate(given, ops.choose_backend("auto"))[:, None]
 
     def _check_streams(self) -> None:
         if self.channel is not None or "softmax" in self.non_local_weight:

@@ -41,4 +41,5 @@ class GeM(AveragePool):
     def _pool(self, given: Descriptors) -> Tensor:
         x = given.zeroed().to(ops.wide(given.x.dtype))
         exponent = self.exponent.to(x.dtype)
-        return super()._pool(given._replace(x=x.clamp_min(1e-6).pow(exponent))).clamp_min(1e-30).pow(1 / exponent)
+        mean = masked_mean(x.clamp_min(1e-6).pow(exponent), given.mask, ops.choose_backend("auto"))
+        return mean.clamp_min(1e-30).pow(1 / exponent)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ..ops import wide
+from ..ops import as_positions, wide
 
 Layout = Literal["auto", "channels_first", "channels_last"]
 Batches = Tensor | Iterable[Tensor | Sequence[Tensor | None]]
@@ -15,13 +15,18 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Descriptors(NamedTuple):
-    """An input with its positions flattened, which copies no dense tensor."""
+    """An input that has been checked."""
 
-    x: Tensor  # [B,N,D]
+    source: Tensor  # As it came.
     mask: Tensor | None  # [B,N]
     weights: Tensor | None  # [B,N], zero where masked
     grid: tuple[int, ...]
     channels_first: bool
+
+    @property
+    def x(self) -> Tensor:
+        """[B,N,D]"""
+        return as_positions(self.source, self.channels_first)
 
     def zeroed(self) -> Tensor:
         """x with zeros at masked positions, whose NaN would otherwise reach the gradients."""
@@ -73,7 +78,6 @@ def flatten(x: Tensor, dim: int, layout: str, mask: Tensor | None = None, weight
             f"got {channels} in shape {list(x.shape)}{hint}"
         )
     grid = tuple(x.shape[2:] if first else x.shape[1:-1])
-    x = x.flatten(2).transpose(1, 2) if first else x.flatten(1, -2)
 
     if mask is not None:
         mask = _per_position("mask", mask, x, grid)

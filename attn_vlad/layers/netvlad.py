@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops import reference
+from ..ops import reference, stages
+from ..ops.stages import State
 from . import vocabulary
 from .inputs import Batches, Descriptors, Layout, check_choice, check_count, check_layout, each_batch, flatten
 
@@ -27,15 +28,6 @@ class Explanation(NamedTuple):
     """Z [B,K,K] of the first of the "dot" and "softmax" branches."""
     covariance: Tensor | None = None
     """[B,d,d]"""
-
-
-class State(NamedTuple):
-    """Sums over the positions seen so far. Its size does not depend on their number."""
-
-    sums: Tensor  # [B,K,D]
-    mass: Tensor  # [B,K]
-    correlations: dict[str, Tensor]
-    dtype: torch.dtype
 
 
 class VLAD(nn.Module):
@@ -113,18 +105,18 @@ class VLAD(nn.Module):
         `mask` (bool, True = use) and `weights` (one factor per position) have the shape of x without D, or a
         leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
         """
-        given, backend = self._read(x, mask, weights)
-        with ops.full_precision(x):
-            return self._finish(self._aggregate(given, backend, explain=False)[0], backend)
+        given = self._read(x, mask, weights)
+        return self._ordered(ops.pool(self._inputs(given), self._settings(given.channels_first), self.backend))
 
     def accumulate(
         self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None, *, state: State | None = None
     ) -> State:
         """Add one more piece of each sample, such as a video's next frames, to `state`. `finish` ends the stream."""
         self._check_streams()
-        given, backend = self._read(x, mask, weights)
+        given = self._read(x, mask, weights)
+        inputs, settings = self._inputs(given), self._settings(given.channels_first)
         with ops.full_precision(x):
-            new, _ = self._aggregate(given, backend, explain=False)
+            new, _ = stages.accumulate(inputs, settings, ops.choose_backend(self.backend))
         if state is None:
             return new
         if state.sums.shape != new.sums.shape:
@@ -136,16 +128,26 @@ class VLAD(nn.Module):
 
     def finish(self, state: State) -> Tensor:
         """The descriptor [B, out_features] of all pieces given to `accumulate`."""
+        inputs = self._inputs(Descriptors(state.sums, None, None, (), channels_first=False))
         with ops.full_precision(state.sums):
-            return self._finish(state, ops.choose_backend(self.backend))
+            return self._ordered(stages.finish(state, inputs, self._settings(False), ops.choose_backend(self.backend)))
 
     def explain(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Explanation:
         """The assignments, gates and correlations behind `forward`, in float32 or wider."""
-        given, backend = self._read(x, mask, weights)
+        given = self._read(x, mask, weights)
+        inputs, settings = self._inputs(given), self._settings(given.channels_first)
         with ops.full_precision(x):
-            explanation = self._aggregate(given, backend, explain=True)[1]
-        assert explanation is not None
-        return explanation
+            state, (assignments, gate) = stages.accumulate(inputs, settings, ops.choose_backend(self.backend), True)
+            correlations = {form: stages.correlation(form, state, inputs) for form, _ in settings.branches}
+        assert assignments is not None
+        covariance = correlations.pop("covariance", None)
+        return Explanation(
+            given.unflatten(assignments.transpose(1, 2)),
+            None if gate is None else given.unflatten(gate),
+            inputs.channel_gate,
+            next(iter(correlations.values()), None),
+            covariance,
+        )
 
     @torch.no_grad()
     def init_from_data(
@@ -196,35 +198,29 @@ class VLAD(nn.Module):
         if self.assign.bias is not None:
             self.assign.bias.copy_(alpha * bias)
 
-    def _read(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> tuple[Descriptors, str]:
+    def _read(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Descriptors:
         given = flatten(x, self.dim, self.layout, mask, weights)
         if x.device != self.centroids.device:
             raise ValueError(f"expected x on {self.centroids.device}, where the layer is, got it on {x.device}")
-        return given, ops.choose_backend(self.backend)
+        return given
 
     def _rows(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""
         device = self.centroids.device
         given = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
-        return given._replace(x=self._gated(given)).rows()
+        gate = self._inputs(given).channel_gate
+        if gate is not None:
+            given = given._replace(source=given.x * gate[:, None], channels_first=False)
+        return given.rows()
 
-    def _operands(self, given: Descriptors) -> ops.Operands:
-        assign, dtype = self.assign, ops.wide(given.x.dtype)
-        bias = None if assign.bias is None else assign.bias.to(dtype)
-        return ops.Operands(given.x, assign.weight.to(dtype), bias, None, None, given.weights, given.mask)
+    def _inputs(self, given: Descriptors) -> ops.Inputs:
+        assign = self.assign
+        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, assign.weight, assign.bias)
 
-    def _aggregate(self, given: Descriptors, backend: str, explain: bool) -> tuple[State, Explanation | None]:
-        operands = self._operands(given)
-        options = ops.Options(self.num_clusters, self.num_ghosts, self.normalize_input, False, explain)
-        result = ops.aggregate(operands, options, backend)
-        state = State(result.sums, result.mass, {}, given.x.dtype)
-        if not explain:
-            return state, None
-        return state, Explanation(given.unflatten(reference.assign(result.scores, operands, options).transpose(1, 2)))
+    def _settings(self, channels_first: bool) -> ops.Settings:
+        return ops.Settings(self.num_clusters, channels_first, self.normalize_input, eps=self.eps)
 
-    def _finish(self, state: State, backend: str) -> Tensor:
-        residuals = ops.Residuals(state.sums, state.mass, self.centroids.to(state.sums.dtype), self._tail(state))
-        descriptor = ops.normalize(residuals, self.eps, state.dtype, backend)
+    def _ordered(self, descriptor: Tensor) -> Tensor:
         if self.order == "k_major":
             return descriptor
         size = self.num_clusters * self.dim
@@ -232,12 +228,6 @@ class VLAD(nn.Module):
         return torch.cat([columns.flatten(1), descriptor[:, size:]], 1)
 
     # What AttnVLAD adds.
-
-    def _gated(self, given: Descriptors) -> Tensor:
-        return given.x
-
-    def _tail(self, state: State) -> Tensor | None:
-        return None
 
     def _check_streams(self) -> None:
         pass

@@ -6,16 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops import reference
-from ..ops.products import project
+from ..ops import reference, stages
 from .inputs import Layout, check_choice, check_count, check_layout, flatten
 
 Affinity = Literal["dot", "softmax", "covariance"]
-
-# Unit descriptors give affinities within ±1, too flat for a softmax.
-SOFTMAX_SCALE = 10.0
-# The signed square root turns linear below this entry of a unit-length Z, which caps its slope at 100.
-_ROOT_KNEE = 1e-4
 
 
 class NonLocalCorrelation(nn.Module):
@@ -66,41 +60,15 @@ class NonLocalCorrelation(nn.Module):
                 descriptors = reference.unit(descriptors)
             shares = shares.transpose(1, 2)
             if self.affinity == "dot":
-                return self.from_sums(shares @ descriptors)
+                return stages.dot_correlation(shares @ descriptors, self.projection)
             projected = self.projection.to(dtype) @ descriptors.transpose(1, 2)
-            return self.from_positions(projected, None, shares, given.mask, ops.choose_backend(self.backend))
-
-    def from_sums(self, sums: Tensor) -> Tensor:
-        """Z for "dot" from M = AᵀX̂ [B,K,D], at a cost that does not depend on N."""
-        theta, phi = project(sums, self.projection.to(sums.dtype)).chunk(2, dim=2)
-        return theta @ phi.transpose(1, 2)
-
-    def from_positions(
-        self, projected: Tensor, factor: Tensor | None, assignments: Tensor | None, mask: Tensor | None, backend: str
-    ) -> Tensor:
-        """Z for the other forms, from `projection` times each descriptor [B,·,N], a further `factor` [B,N] on that,
-        and the assignments [B,K,N]."""
-        if self.affinity == "covariance":
-            weights = torch.ones_like(projected[:, 0]) if factor is None else factor.square()
-            return ops.second_moment(projected, weights, backend)
-        projected = projected if factor is None else projected * factor[:, None]
-        assert assignments is not None
-        theta, phi = projected.transpose(1, 2).chunk(2, dim=2)
-        return assignments @ ops.attend(SOFTMAX_SCALE * theta, phi, assignments.transpose(1, 2), mask, backend)
+            if self.affinity == "covariance":
+                return projected @ projected.transpose(1, 2)
+            return stages.softmax_correlation(projected, shares, given.mask, ops.choose_backend(self.backend))
 
     def describe(self, correlation: Tensor) -> Tensor:
         """The unit vector [B, K²] or [B, d²] that stands for Z in a descriptor."""
-        flat = reference.unit(correlation.flatten(1))
-        if self.affinity != "covariance":
-            # In units of the knee: ONNX's optimiser takes an added 1e-8 for zero, and drops it.
-            flat = flat / _ROOT_KNEE
-            return reference.unit(flat * (flat.square() + 1).rsqrt().sqrt())
-        # Two Newton-Schulz steps towards the matrix square root.
-        matrix = flat.view_as(correlation)
-        identity = torch.eye(self.non_local_dim, dtype=matrix.dtype, device=matrix.device)
-        step = 1.5 * identity - 0.5 * matrix
-        root = matrix @ step
-        return reference.unit((root @ (1.5 * identity - 0.5 * step @ root)).flatten(1))
+        return stages.describe(self.affinity, correlation)
 
     @torch.no_grad()
     def set_axes(self, axes: Tensor) -> None:

@@ -1,23 +1,23 @@
-"""The two ops that every layer shares, aggregation and normalisation, and their backends."""
+"""The op that every VLAD layer shares, its steps, and their backends."""
 
 from .autograd import full_precision
-from .dispatch import aggregate, attend, check_backend, choose_backend, normalize, second_moment
-from .operands import Aggregate, Backend, Operands, Options, Residuals, wide
+from .dispatch import aggregate, check_backend, choose_backend
+from .operands import Backend, Inputs, Operands, Options, Settings, as_positions, wide
+from .pooling import pool
 from .products import has_bfloat16
 
 __all__ = [
-    "Aggregate",
     "Backend",
+    "Inputs",
     "Operands",
     "Options",
-    "Residuals",
+    "Settings",
     "aggregate",
-    "attend",
+    "as_positions",
     "check_backend",
     "choose_backend",
     "full_precision",
     "has_bfloat16",
-    "normalize",
-    "second_moment",
+    "pool",
     "wide",
 ]

@@ -1,4 +1,4 @@
-"""The fast backends as differentiable functions. A backward pass that is itself differentiated runs the reference."""
+"""The fused ops as differentiable functions. A backward pass that is itself differentiated runs the reference."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,45 +22,43 @@ def full_precision(x: Tensor) -> AbstractContextManager:
 
 class AggregateFunction(Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, backend: str, *tensors: Any) -> tuple[Tensor, ...]:
-        result = registry.aggregate(Operands(*tensors), options._replace(keep_positions=True), backend)
+    def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+        result = registry.aggregate(Operands(*tensors), options._replace(keep_positions=True))
         ctx.save_for_backward(result.scores, result.norms, *tensors)
-        ctx.options, ctx.backend = options, backend
+        ctx.options = options
         return tuple(result) if options.keep_positions else (result.sums, result.mass)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         scores, norms, *tensors = ctx.saved_tensors
-        needs = list(ctx.needs_input_grad[2:])
+        needs = list(ctx.needs_input_grad[1:])
         with full_precision(scores):
-            if _needs_reference(upstream[0]):
-                grads = _differentiate(lambda *t: reference.aggregate(Operands(*t), ctx.options), tensors, upstream)
+            if needs_reference(upstream[0]):
+                grads = differentiate(lambda *t: reference.aggregate(Operands(*t), ctx.options), tensors, upstream)
             else:
                 given = [*upstream, None, None][:4]
-                grads = registry.aggregate_backward(
-                    Operands(*tensors), ctx.options, [scores, norms], given, needs, ctx.backend
-                )
-        return None, None, *grads
+                grads = registry.aggregate_backward(Operands(*tensors), ctx.options, [scores, norms], given, needs)
+        return None, *grads
 
 
 class NormalizeFunction(Function):
     @staticmethod
-    def forward(ctx: Any, eps: float, dtype: torch.dtype, backend: str, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, eps: float, dtype: torch.dtype, *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.eps, ctx.dtype, ctx.backend = eps, dtype, backend
-        return registry.normalize(Residuals(*tensors), eps, dtype, backend)
+        ctx.eps, ctx.dtype = eps, dtype
+        return registry.normalize(Residuals(*tensors), eps, dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         with full_precision(upstream):
-            if _needs_reference(upstream):
-                grads = _differentiate(
+            if needs_reference(upstream):
+                grads = differentiate(
                     lambda *t: [reference.normalize(Residuals(*t), ctx.eps, ctx.dtype)], tensors, [upstream]
                 )
             else:
-                grads = registry.normalize_backward(Residuals(*tensors), ctx.eps, upstream, ctx.backend)
-        return None, None, None, *grads
+                grads = registry.normalize_backward(Residuals(*tensors), ctx.eps, upstream)
+        return None, None, *grads
 
 
 class AttendFunction(Function):
@@ -74,7 +72,7 @@ class AttendFunction(Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            return None, *_differentiate(lambda *t: [reference.attend(*t)], ctx.saved_tensors, [upstream])
+            return None, *differentiate(lambda *t: [reference.attend(*t)], ctx.saved_tensors, [upstream])
         return upstream, None, None, None, None
 
 
@@ -91,7 +89,7 @@ class SecondMomentFunction(Function):
         columns, weights = ctx.saved_tensors
         with full_precision(columns):
             both = upstream + upstream.mT
-            if _needs_reference(upstream) or torch.compiler.is_compiling():
+            if needs_reference(upstream) or torch.compiler.is_compiling():
                 pull = both @ columns
                 return pull * weights[:, None], (pull * columns).sum(1) / 2
             pull = product(both, columns)
@@ -99,7 +97,7 @@ class SecondMomentFunction(Function):
             return pull.mul_(weights[:, None]), d_weights
 
 
-def _needs_reference(upstream: Tensor) -> bool:
+def needs_reference(upstream: Tensor) -> bool:
     """Whether this backward pass is itself differentiated, or batched as by `jacobian(vectorize=True)`."""
     if torch.compiler.is_compiling():
         return False
@@ -110,7 +108,7 @@ def _needs_reference(upstream: Tensor) -> bool:
 
 
 @torch.enable_grad()
-def _differentiate(
+def differentiate(
     formula: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None], upstream: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradient of each of `tensors`, itself differentiable."""

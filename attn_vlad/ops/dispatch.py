@@ -1,4 +1,4 @@
-"""The ops that layers call, and the choice of a backend for them."""
+"""The steps of a layer, each by the reference or by fused PyTorch ops, and the choice between the two."""
 
 from collections.abc import Iterable
 from typing import get_args
@@ -22,12 +22,9 @@ def check_backend(backend: str) -> None:
 
 
 def choose_backend(backend: str) -> str:
-    """The backend that runs now: "reference", "torch" or "triton"."""
+    """The backend that the steps take now: "reference" or "torch"."""
     check_backend(backend)
-    if _needs_plain_autograd():
-        return "reference"
-    # The kernels become a choice for "auto" only once they have passed, and measured faster, on a real GPU.
-    return "torch" if backend == "auto" else backend
+    return "reference" if backend == "reference" or _needs_plain_autograd() else "torch"
 
 
 def aggregate(operands: Operands, options: Options, backend: str) -> Aggregate:
@@ -35,8 +32,8 @@ def aggregate(operands: Operands, options: Options, backend: str) -> Aggregate:
     if backend == "reference":
         return reference.aggregate(operands, options)
     if not _needs_gradient(operands):
-        return registry.aggregate(operands, options, backend)
-    sums, mass, *positions = AggregateFunction.apply(options, backend, *operands)
+        return registry.aggregate(operands, options)
+    sums, mass, *positions = AggregateFunction.apply(options, *operands)
     return Aggregate(sums, mass, *(positions or [mass.new_empty(0)] * 2))
 
 
@@ -45,8 +42,8 @@ def normalize(residuals: Residuals, eps: float, dtype: torch.dtype, backend: str
     if backend == "reference":
         return reference.normalize(residuals, eps, dtype)
     if not _needs_gradient(residuals):
-        return registry.normalize(residuals, eps, dtype, backend)
-    return NormalizeFunction.apply(eps, dtype, backend, *residuals)
+        return registry.normalize(residuals, eps, dtype)
+    return NormalizeFunction.apply(eps, dtype, *residuals)
 
 
 def second_moment(columns: Tensor, weights: Tensor, backend: str) -> Tensor:

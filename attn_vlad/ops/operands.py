@@ -1,4 +1,4 @@
-"""What the two ops take and return. Every backend shares these definitions.
+"""What the ops take and return. Every backend shares these definitions.
 
 Letters: B samples, N positions, D channels, K clusters, G ghost clusters, R rows of the weight.
 """
@@ -12,6 +12,53 @@ Backend = Literal["auto", "reference", "torch", "triton"]
 
 # A vector this short has no direction: it normalises to zero, with a zero gradient.
 ZERO_NORM = 1e-12
+
+
+class Inputs(NamedTuple):
+    """The tensors of a whole layer, each in the dtype that it came in. Parts that the layer lacks are None."""
+
+    x: Tensor
+    """[B,D,...] or [B,...,D], with any strides."""
+    mask: Tensor | None = None
+    """[B,N], True where the position counts."""
+    weights: Tensor | None = None
+    """[B,N]: a factor on each position's assignments. It must be finite at masked positions too."""
+    centroids: Tensor | None = None
+    """[K,D]. Without them, the descriptors themselves are summed."""
+    weight: Tensor | None = None
+    """[K+G,D], of the assignment."""
+    bias: Tensor | None = None
+    """[K+G]"""
+    assignments: Tensor | None = None
+    """[B,N,K], computed by the caller. They take the place of `weight` and `bias`, and go with no gate or branch."""
+    channel_gate: Tensor | None = None
+    """[B,D]"""
+    gate_weight: Tensor | None = None
+    """[1,D], of the spatial gate."""
+    gate_bias: Tensor | None = None
+    """[1]"""
+    dot_projection: Tensor | None = None
+    """[2d,D]"""
+    softmax_projection: Tensor | None = None
+    """[2d,D]"""
+    covariance_projection: Tensor | None = None
+    """[d,D]"""
+
+    def projection(self, branch: str) -> Tensor:
+        return getattr(self, f"{branch}_projection")
+
+
+class Settings(NamedTuple):
+    """The constants of a whole layer."""
+
+    clusters: int
+    channels_first: bool
+    normalize: bool = True
+    gate_descriptors: bool = False
+    """The spatial gate scales the descriptor instead of its assignments."""
+    eps: float = 1e-6
+    branches: tuple[tuple[str, float], ...] = ()
+    """The form and weight of each non-local branch, in the descriptor's order."""
 
 
 class Operands(NamedTuple):
@@ -79,6 +126,11 @@ class Residuals(NamedTuple):
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums, softmax and norms run in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_positions(x: Tensor, channels_first: bool) -> Tensor:
+    """x [B,D,...] or [B,...,D] as [B,N,D], which copies no dense tensor."""
+    return x.flatten(2).transpose(1, 2) if channels_first else x.flatten(1, -2)
 
 
 def is_channels_first(x: Tensor) -> bool:

@@ -6,6 +6,9 @@ from torch.nn.functional import threshold
 
 from .operands import ZERO_NORM, Aggregate, Operands, Options, Residuals
 
+# The signed square root turns linear below this entry of a unit-length Z, which caps its slope at 100.
+ROOT_KNEE = 1e-4
+
 
 def length(v: Tensor, at_least: float = ZERO_NORM) -> Tensor:
     """The norm along the last axis, kept as an axis of one. Clamping before the root keeps all derivatives finite."""
@@ -90,3 +93,25 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | Non
     """Rows of `values` [B,N,K] averaged by the row softmax of `queries`·`keys`ᵀ [B,N,N] plus `key_bias` [B,1,N]."""
     affinity = queries @ keys.transpose(1, 2)
     return (affinity if key_bias is None else affinity + key_bias).softmax(2) @ values
+
+
+def dot_correlation(projected_sums: Tensor) -> Tensor:
+    """Z [B,K,K] of the "dot" branch, from each cluster's sum times both projections [B,K,2d]."""
+    theta, phi = projected_sums.chunk(2, dim=2)
+    return theta @ phi.transpose(1, 2)
+
+
+def signed_root(correlation: Tensor) -> Tensor:
+    """The unit vector [B,K²] that stands for Z [B,K,K] in a descriptor."""
+    # In units of the knee: ONNX's optimiser takes an added 1e-8 for zero, and drops it.
+    flat = unit(correlation.flatten(1)) / ROOT_KNEE
+    return unit(flat * (flat.square() + 1).rsqrt().sqrt())
+
+
+def matrix_root(covariance: Tensor) -> Tensor:
+    """The unit vector [B,d²] that stands for a covariance [B,d,d]: two Newton-Schulz steps towards its square root."""
+    matrix = unit(covariance.flatten(1)).view_as(covariance)
+    diagonal = 1.5 * torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
+    step = torch.sub(diagonal, matrix, alpha=0.5)
+    root = matrix @ step
+    return unit((root @ torch.sub(diagonal, step @ root, alpha=0.5)).flatten(1))

@@ -1,10 +1,6 @@
-"""The Triton backend. It is imported only when a layer asks for it."""
+"""A whole layer as Triton kernels. Triton itself is imported when the first call is planned."""
 
-try:
-    import triton  # noqa: F401
-except ImportError as error:
-    raise RuntimeError('backend="triton" needs Triton, which comes with the CUDA builds of torch on Linux') from error
+from .function import pool
+from .support import run_on
 
-from .launch import aggregate, aggregate_backward, normalize, normalize_backward
-
-__all__ = ["aggregate", "aggregate_backward", "normalize", "normalize_backward"]
+__all__ = ["pool", "run_on"]

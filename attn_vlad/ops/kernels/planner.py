@@ -1,0 +1,111 @@
+"""Finding the plan for a call, or the reason that there is none."""
+
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..operands import Inputs, Settings
+from . import support, tuning
+from .variants import Formula, Variant, choose_precision, dense_like, is_readable, measure
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+# Photos of any size bring new shapes for ever. A plan takes a fraction of a millisecond to make again.
+_MAX_PLANS = 1024
+
+
+class Route(NamedTuple):
+    """How calls of one shape run."""
+
+    plan: "Plan | None"
+    copies_x: bool = False
+    """The kernels cannot read x where it lies."""
+    refusal: str | None = None
+    """Why there is no plan, unless the call is one that the kernels always leave to PyTorch."""
+
+    def readable(self, inputs: Inputs) -> Inputs:
+        if not self.copies_x:
+            return inputs
+        assert self.plan is not None
+        return inputs._replace(x=self.plan.empty_like_x().copy_(inputs.x))
+
+
+_routes: dict[Any, Route] = {}
+_faults: dict[Variant, str | None] = {}
+_warned: set[str] = set()
+
+
+def find_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], required: bool) -> Route:
+    """`wanted` marks the inputs whose gradients will be asked for. If `required`, a refusal is an error."""
+    x = inputs.x
+    allow_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    parts = [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in inputs]
+    key = (settings, wanted, x.stride(), x.device, x.data_ptr() % 16 == 0, allow_tf32, *parts)
+    route = _routes.get(key)
+    if route is None:
+        route, is_final = _make_route(inputs, settings, wanted, allow_tf32, required)
+        if is_final:
+            if len(_routes) >= _MAX_PLANS:
+                _routes.clear()
+            _routes[key] = route
+    if required and route.refusal is not None:
+        raise RuntimeError(f'backend="triton" {route.refusal}')
+    return route
+
+
+def _make_route(
+    inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], allow_tf32: bool, required: bool
+) -> tuple[Route, bool]:
+    """The route, and whether later calls may take it too."""
+    x = inputs.x
+    if (obstacle := support.obstacle(inputs, settings, x.device)) is not None:
+        return Route(None, refusal=obstacle), True
+    if support.leaves_to_pytorch(inputs):
+        return Route(None), True
+
+    like_x = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    copies_x = not is_readable(like_x, settings.channels_first)
+    if copies_x:
+        like_x = dense_like(like_x, settings.channels_first)
+    layout, sizes = measure(like_x, settings.channels_first, copies_x or x.data_ptr() % 16 == 0)
+    formula = Formula.of(inputs, settings, wanted)
+    tiles = tuning.ceil_div(sizes.positions, tuning.tile_positions(formula))
+    split = tuning.splits_per_sample(formula, sizes.samples, tiles, tuning.chip(x.device)) > 1
+    variant = Variant(formula, layout, choose_precision(x.dtype, allow_tf32), split, x.device)
+
+    if variant not in _faults:
+        if not _is_capturing(x.device):
+            _faults[variant] = _find_fault(variant)
+        elif not required:
+            return Route(None), False
+    if (fault := _faults.get(variant)) is not None:
+        if not required:
+            _warn_once(fault)
+        return Route(None, refusal=f"cannot use its kernels: {fault}"), not required
+
+    from .plan import Plan
+
+    return Route(Plan(variant, sizes, like_x, settings.channels_first), copies_x), variant in _faults
+
+
+def _find_fault(variant: Variant) -> str | None:
+    try:
+        from .checking import find_fault
+    except ImportError as error:
+        return f"Triton failed to load ({error})"
+    return find_fault(variant)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """A check waits for its result, which would ruin a CUDA graph's capture."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _warn_once(fault: str) -> None:
+    # One cause, such as a missing C compiler, fails every variant, each in slightly other words.
+    cause = fault.partition(" by ")[0].partition(":")[0]
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"attn_vlad takes its slower PyTorch path instead of its GPU kernels: {fault}", stacklevel=2)

@@ -1,0 +1,52 @@
+"""Where the kernels can run, and on which layers."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from ..operands import Inputs, Settings
+
+MAX_DIM, MAX_CHOICES = 4096, 256
+# A branch's [d,d] matrices must fit in one program's registers.
+MAX_WIDTH = 64
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def run_on(x: Tensor) -> bool:
+    """Whether x is on the kind of device that the kernels are for. `obstacle` looks closer."""
+    return x.is_cuda
+
+
+def obstacle(inputs: Inputs, settings: Settings, device: torch.device) -> str | None:
+    """Why the kernels cannot take this call, or None."""
+    if not _HAS_TRITON:
+        return "needs Triton, which comes with the CUDA builds of torch on Linux"
+    if not _is_ampere_or_later(device) and os.environ.get("TRITON_INTERPRET") != "1":
+        return f"needs an NVIDIA GPU of the Ampere generation or later, got x on {device}"
+    dim = inputs.x.shape[1 if settings.channels_first else -1]
+    choices = settings.clusters if inputs.weight is None else inputs.weight.shape[0]
+    if inputs.x.dtype == torch.float64 or dim > MAX_DIM or choices > MAX_CHOICES:
+        return (
+            f"takes float16, bfloat16 or float32, D ≤ {MAX_DIM} and K+G ≤ {MAX_CHOICES}, "
+            f"got {inputs.x.dtype}, D={dim} and K+G={choices}"
+        )
+    return None
+
+
+def leaves_to_pytorch(inputs: Inputs) -> bool:
+    """Whether the call takes the PyTorch path on any backend, since there are no kernels for it."""
+    return inputs.softmax_projection is not None or branch_width(inputs) > MAX_WIDTH or inputs.x.numel() == 0
+
+
+def branch_width(inputs: Inputs) -> int:
+    """d, which the branches share; 0 without any."""
+    if inputs.covariance_projection is not None:
+        return inputs.covariance_projection.shape[0]
+    return 0 if inputs.dot_projection is None else inputs.dot_projection.shape[0] // 2
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8

@@ -1,0 +1,136 @@
+"""Tile sizes and the division of work. They are fixed rules, so nothing is tuned at run time.
+
+The tiles for bfloat16 with K+G ≤ 64 were the best of four on an H200. The others are the nearest that fit.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from .variants import Formula, Layout
+
+# The most programs that share one sample's sums.
+MAX_SPLITS = 8
+
+
+class Chip(NamedTuple):
+    capability: int
+    processors: int
+    shared_bytes: int
+
+
+class Tiles(NamedTuple):
+    """A kernel's block of channels, its warps, and the depth of its loop's pipeline."""
+
+    channels: int
+    warps: int
+    stages: int
+
+
+@cache
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(90, 2, 232_448)  # For the interpreter.
+    card: Any = torch.cuda.get_device_properties(device)
+    return Chip(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_2(count: int) -> int:
+    """The least that holds `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def padded(count: int) -> int:
+    """The side of a product's tile that holds `count`."""
+    return max(16, power_of_2(count))
+
+
+def padded_rows(formula: Formula) -> int:
+    """`Formula.position_rows`, with each kind padded to a product's tile."""
+    rows = padded(formula.choices)
+    if formula.has("covariance_projection"):
+        rows += padded(formula.width)
+    if formula.has("gate_weight"):
+        rows += padded(1)
+    return rows
+
+
+def tile_positions(formula: Formula) -> int:
+    """The positions of a tile, which all kernels share."""
+    widest = 128 if formula.dtype() == torch.bfloat16 else 64
+    return 64 if formula.choices <= widest else 32
+
+
+def assignment_tiles(formula: Formula, layout: Layout, on: Chip) -> Tiles:
+    # Maps whose rows align to 8 bytes alone are faster in narrow blocks.
+    is_narrow = formula.dtype() == torch.float32 or (layout.first and layout.align == 4)
+    channel_bytes = formula.dtype().itemsize * (tile_positions(formula) + _loaded_rows(formula))
+    return _fit(Tiles(32 if is_narrow else 64, _warps(formula), 4), channel_bytes, on)
+
+
+def assignment_backward_tiles(formula: Formula, on: Chip) -> Tiles:
+    channel_bytes = formula.dtype().itemsize * (tile_positions(formula) + _loaded_rows(formula))
+    channel_bytes += formula.operand_dtype.itemsize * padded(formula.choices)
+    if formula.dtype() != torch.bfloat16:
+        # Widened or split operands take a second place.
+        return _fit(Tiles(32, _warps(formula), 3), 2 * channel_bytes, on)
+    return _fit(Tiles(64, _warps(formula), 3), channel_bytes, on)
+
+
+def sum_tiles(formula: Formula, columns: int, on: Chip) -> Tiles:
+    """For sums with `columns` coefficients at each position."""
+    stage_bytes = tile_positions(formula) * formula.operand_dtype.itemsize * (64 + columns)
+    if formula.dtype() != torch.bfloat16:
+        stage_bytes *= 2
+    return Tiles(64, _warps(formula), max(1, min(4, on.shared_bytes // stage_bytes)))
+
+
+def splits_per_sample(formula: Formula, samples: int, tiles: int, on: Chip) -> int:
+    """Enough programs for two on each multiprocessor, if the batch alone has too few."""
+    room = 2 * on.processors // (samples * ceil_div(formula.dim, 64))
+    return max(1, min(MAX_SPLITS, room, tiles))
+
+
+def gradient_span(formula: Formula, tiles: int, on: Chip) -> int:
+    """How many of the batch's `tiles` one program sums into the weights' gradients."""
+    per_processor = 2 if formula.has("covariance_projection") else 3
+    return max(4, ceil_div(tiles, max(1, per_processor * on.processors // ceil_div(formula.dim, 64))))
+
+
+def branch_tile(formula: Formula) -> tuple[int, int]:
+    """The clusters and channels of the "dot" branch's tiles."""
+    return min(64, padded(formula.clusters)), 64 if formula.dtype() == torch.bfloat16 else 32
+
+
+def rows_to_scale(formula: Formula) -> int:
+    """How many of a descriptor's rows one program scales."""
+    return max(1, min(8, 4096 // power_of_2(formula.dim)))
+
+
+def _warps(formula: Formula) -> int:
+    return 4 if formula.choices <= 64 else 8
+
+
+def _loaded_rows(formula: Formula) -> int:
+    """The rows of weights that go with each tile of x."""
+    has_low_half = formula.narrows_weights and formula.dtype() != torch.float32
+    return padded_rows(formula) + (padded(formula.choices) if has_low_half else 0)
+
+
+def _fit(tiles: Tiles, channel_bytes: int, on: Chip) -> Tiles:
+    """`tiles`, with fewer stages and then fewer channels until its pipeline fits in shared memory."""
+    channels, warps, stages = tiles
+    while True:
+        # Where products read shared memory while they run, as on Hopper, every stage needs a buffer.
+        buffers = stages if 90 <= on.capability < 120 else stages - 1
+        if buffers * channels * channel_bytes <= on.shared_bytes - 8192 or (channels, stages) == (16, 2):
+            return Tiles(channels, warps, stages)
+        if stages > 3 or channels == 16:
+            stages -= 1
+        else:
+            channels //= 2
