@@ -13,6 +13,7 @@ from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.data.images import PhotoError, load_pixels
+from attn_vlad.models.fitting import fit_to_sample
 from attn_vlad.retrieval import Summary, encoder, matching, patches, storage, vectors, writer
 from attn_vlad.retrieval.report import descriptor_shares
 
@@ -54,7 +55,7 @@ def test_describe_is_the_index_s_model(index):
     model, index = index.model, av.Index.open(index.path, full_precision=True)
     pixels = load_pixels(frame(20), model.preprocessing).values
     torch.testing.assert_close(index.describe(frame(20)), model(model.preprocessing.normalize(pixels[None]))[0])
-    assert not model.pool.has_random_centroids
+    assert not model.pool.needs_fitting
     assert index.describe(index.folder).shape == (8, model.descriptor_size)
 
 
@@ -346,7 +347,7 @@ def test_re_ranking_prefers_patches_in_the_same_arrangement():
 @pytest.mark.parametrize("order", ["k_major", "d_major"])
 def test_shares_add_up_and_point_at_the_patches_in_common(order):
     model, features = tiny_model(non_local="dot", order=order), torch.randn(6, 6, 64)
-    model.init_from_sample(torch.randn(999, 64))
+    fit_to_sample(model, torch.randn(999, 64), 0, 1.0)
     other = torch.cat([features[:3], torch.randn(3, 6, 64)])
     own, theirs = model.describe_features(torch.stack([features, other])).detach()
     shares = descriptor_shares(model, features, theirs)

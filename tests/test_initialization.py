@@ -23,9 +23,9 @@ from .cases import LAYERS
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_best_assignment_is_100_times_the_second(name, real_features):
     layer = LAYERS[name](real_features.shape[1], 16)
-    assert layer.has_random_centroids
+    assert layer.needs_fitting
     layer.init_from_data(real_features.split(3))
-    assert not layer.has_random_centroids
+    assert not layer.needs_fitting
     top = layer.assign(normalize(real_features).movedim(1, -1)).topk(2).values
     assert (top[..., 0] - top[..., 1]).mean().item() == pytest.approx(math.log(100), rel=1e-3)
 
@@ -90,7 +90,7 @@ def test_unusable_data_is_refused_and_changes_nothing(batches, message):
     layer = av.NetVLAD(4, 4)
     with pytest.raises(ValueError, match=message):
         layer.init_from_data(batches)
-    assert layer.has_random_centroids
+    assert layer.needs_fitting
 
 
 @given(limit=st.integers(1, 60), sizes=st.lists(st.integers(1, 80), min_size=1, max_size=8))

@@ -16,7 +16,6 @@ from torch.nn.functional import normalize
 import attn_vlad as av
 from attn_vlad.backbones import Backbone, Preprocessing, UnsupportedModelError
 from attn_vlad.models import saving
-from attn_vlad.models.model import POOLS
 
 
 def small(name="test_resnet", **options):
@@ -139,7 +138,7 @@ def test_only_a_classifier_reduces_by_default_and_by_pca():
     model, images = small("test_efficientnet", num_classes=5), torch.randn(40, 3, 64, 64)
     model.init_from_data([(images, torch.zeros(40))])
     assert model.training
-    assert not model.pool.has_random_centroids
+    assert not model.pool.needs_fitting
     torch.testing.assert_close(model.reduce.weight @ model.reduce.weight.T, torch.eye(128), atol=1e-4, rtol=0)
 
 
@@ -150,7 +149,7 @@ def test_init_from_data_leaves_pretrained_batch_norms_alone(photos):
     torch.testing.assert_close(model.backbone.state_dict(), before, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", av.list_pools())
 @pytest.mark.parametrize("training", [False, True])
 def test_a_padded_clip_equals_the_clip_alone(pool, training):
     model, clip = small(pool=pool).train(training), torch.randn(1, 3, 4, 64, 64)
@@ -167,7 +166,7 @@ def test_netvlad_averages_frames_where_actionvlad_pools_them_at_once():
     torch.testing.assert_close(action(clip), action.pool(action.local_features(frames)[0][None]))
 
 
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", av.list_pools())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_saved_model_comes_back_whole_and_offline(pool, dtype, tmp_path):
     images = torch.randn(12, 3, 48, 80)
@@ -195,7 +194,7 @@ def test_a_vit_that_drops_patches_trains():
 
 
 def test_init_from_data_never_leaves_batch_norm_a_lone_image():
-    assert not small().init_from_data(torch.randn(33, 3, 32, 32)).pool.has_random_centroids
+    assert not small().init_from_data(torch.randn(33, 3, 32, 32)).pool.needs_fitting
 
 
 def test_a_hub_name_downloads_the_two_files(tmp_path):

@@ -166,7 +166,7 @@ def _edited(folder, config, keys, value):
         ("whitening", -3, "whitening.*-3"),
         ("version", "1", "version as a number such as 1, got '1'"),
         ("version", 0, "version as a number"),
-        ("pool.name", "max", "pool's name.*'max'"),
+        ("pool.name", "max", "pool 'max' is not registered"),
         ("preprocessing.std", [0, 0, 0], "non-zero std"),
         ("preprocessing.mean", [0.5], "each channel"),
         ("preprocessing.multiple", 0, "multiple"),

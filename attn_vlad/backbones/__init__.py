@@ -1,6 +1,6 @@
 """Whatever turns images or clips into local descriptors."""
 
-from .base import Backbone, ImageSize, Preprocessing, UnsupportedModelError, evaluating
+from .base import Backbone, ImageSize, Preprocessing, UnsupportedModelError, evaluating, register_backbone
 from .factory import build_backbone, create_backbone, wrap_network
 from .isa import StackedISA
 from .multi_scale import MultiScale
@@ -15,5 +15,6 @@ __all__ = [
     "build_backbone",
     "create_backbone",
     "evaluating",
+    "register_backbone",
     "wrap_network",
 ]

@@ -2,15 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..layers.inputs import check_choice, check_count
+from ..layers.recorded import Recorded
+from ..registry import Registry, Subclass
 
 ImageSize = int | tuple[int, int] | list[int]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -20,6 +24,13 @@ HEAD_OUTPUTS = ("pre_logits", "logits")
 
 class UnsupportedModelError(ValueError):
     """The model's local descriptors cannot be identified with certainty."""
+
+
+def as_size(size: ImageSize) -> tuple[int, int]:
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise ValueError(f"expected image_size as a positive integer or (height, width), got {size!r}")
+    return sides[0], sides[1]
 
 
 @dataclass(frozen=True)
@@ -80,15 +91,19 @@ class Preprocessing:
         return torch.addcmul(-mean / std, pixels.float(), 1 / (255 * std))
 
 
-class Backbone(nn.Module):
-    """Images [B,C,H,W] to a map [B,D,h,w] or tokens [B,N,D]. With `takes_clips`, each gains an axis T."""
+class Backbone(Recorded):
+    """A source of features: images [B,C,H,W] to a map [B,D,h,w] or tokens [B,N,D].
+
+    A subclass must give only `forward`. With `takes_clips`, its input and its map each gain an axis T.
+    """
 
     dim: int
-    preprocessing: Preprocessing
-    config: dict[str, Any]
-    """What `build_backbone` needs to make this network again."""
+    """D. It and `position_axes` are found by a trial if the subclass does not set them."""
     position_axes: int
     """How many axes of the output are positions: 1 for tokens, 2 for a map, 3 for a clip's map."""
+    preprocessing: Preprocessing = Preprocessing(IMAGENET_MEAN, IMAGENET_STD, (224, 224), multiple=32)
+    has_class_token: bool = False
+    """`forward(images, with_class_token=True)` gives the map and that token [B,D]."""
     takes_clips: bool = False
     example_frames: int = 16
     fixed_size: bool = False
@@ -100,10 +115,61 @@ class Backbone(nn.Module):
     origin: int | None = None
     """A checksum of the weights as `load_model` read them, which tells two starts of a training run apart."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """What `build_backbone` needs to make this network again. An unregistered backbone has no name."""
+        options = {name: value for name, value in self.arguments.items() if name != "pretrained"}
+        return {"kind": "registered", "name": BACKBONES.name_of(type(self)), "features": None, "options": options}
+
+    def _constructed(self) -> None:
+        # One that describes itself has no use for them, and they may hold a whole network.
+        if "config" in vars(self):
+            self.arguments = {}
+
+    def networks(self) -> list["Backbone"]:
+        """The backbones that this one consists of."""
+        return [self]
+
+    def like_weights(self) -> Tensor:
+        """A tensor with the dtype and device that inputs should have."""
+        floats = (tensor for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
+        return next(floats, torch.empty(0))
+
+    def find_shape(self) -> None:
+        if not hasattr(self, "dim") or not hasattr(self, "position_axes"):
+            with evaluating(self), torch.no_grad():
+                output = self(self.example())
+            if not isinstance(output, Tensor) or output.ndim not in (3, 4, 5):
+                found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+                raise UnsupportedModelError(f"expected a map [B,D,h,w] or tokens [B,N,D] of the backbone, got {found}")
+            self.record_shape(output)
+
+    def reset_parameters(self) -> None:
+        """Give random weights to all parts that know how, inner ones first."""
+        for part in reversed(list(self.modules())[1:]):
+            if callable(reset := getattr(part, "reset_parameters", None)):
+                reset()
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of parameters that must not decay, such as a transformer's position embedding."""
+        named: list[Any] = [(name, part) for name, part in self.named_children() if hasattr(part, "no_weight_decay")]
+        return {f"{name}.{inner}" for name, part in named for inner in part.no_weight_decay()}
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        parts: list[Any] = [part for part in self.children() if hasattr(part, "set_grad_checkpointing")]
+        if enable and not parts:
+            raise NotImplementedError(f"{type(self).__name__} has no gradient checkpointing; timm's backbones do")
+        for part in parts:
+            part.set_grad_checkpointing(enable)
+
     @property
     def config_is_guessed(self) -> bool:
         """Whether `config` may miss how the network was built, or a later change such as another stride."""
-        return self.came_ready_made or self._built_as not in (None, repr(self))
+        is_foreign = self.came_ready_made or self.config["kind"] == "registered"
+        return is_foreign or self._built_as not in (None, repr(self))
 
     def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
         """Cast the weights that bear `dtype`, and return the dtype that inputs should then have."""
@@ -145,14 +211,18 @@ class Backbone(nn.Module):
         """A fixed random batch of one input."""
         frames = (self.example_frames,) if self.takes_clips else ()
         shape = (1, len(self.preprocessing.mean), *frames, *(size or self.preprocessing.size))
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(next(self.parameters()))
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(self.like_weights())
 
 
-def as_size(size: ImageSize) -> tuple[int, int]:
-    sides = (size, size) if isinstance(size, int) else tuple(size)
-    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise ValueError(f"expected image_size as a positive integer or (height, width), got {size!r}")
-    return sides[0], sides[1]
+BACKBONES = Registry("backbone", Backbone)
+
+
+def register_backbone(name: str) -> Callable[[Subclass], Subclass]:
+    """A decorator that gives a `Backbone` subclass the name that models are built, saved and loaded by.
+
+    If its constructor has the argument `pretrained`, it gets that of `create_model`, and False when a model is loaded.
+    """
+    return BACKBONES.register(name)
 
 
 @contextmanager

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from ..layers.inputs import check_choice
-from .base import Backbone, ImageSize
+from ..layers.recorded import accepts
+from .base import BACKBONES, Backbone, ImageSize
 from .isa import StackedISA
 from .multi_scale import MultiScale
 from .timm_networks import is_timm_name, registered_name
@@ -27,13 +28,18 @@ def _kind(name: str) -> Any:
 # Each builder below leaves inference mode, since finding the unused parameters takes an autograd graph.
 @torch.inference_mode(False)
 def create_backbone(
-    name: str,
+    name: str | type[Backbone],
     pretrained: bool = True,
     features: str | int | None = None,
     image_size: ImageSize | None = None,
     options: dict[str, Any] | None = None,
 ) -> Backbone:
-    """A timm model, or a torchvision one if timm lacks the name or it starts with "torchvision/"."""
+    """A registered backbone, else a timm model, else a torchvision one, which "torchvision/" before a name forces."""
+    if not isinstance(name, str) or name in BACKBONES:
+        if features is not None:
+            raise ValueError("features goes with a timm or torchvision name; pass a backbone's own in backbone_options")
+        backbone = _create_own(BACKBONES[name] if isinstance(name, str) else name, pretrained, options or {})
+        return backbone if image_size is None else backbone.for_size(image_size)
     from torchvision.models import list_models
 
     bare = name.removeprefix("torchvision/")
@@ -59,6 +65,14 @@ def create_backbone(
         raise ValueError(f"image_size={image_size} is too small for {name}: {error}") from error
 
 
+def _create_own(kind: type[Backbone], pretrained: bool, options: dict[str, Any]) -> Backbone:
+    if accepts(kind, "pretrained"):
+        options = options | {"pretrained": pretrained}
+    backbone = kind(**options)
+    backbone.find_shape()
+    return backbone
+
+
 @torch.inference_mode(False)
 def wrap_network(
     network: nn.Module, features: str | int | None = None, image_size: ImageSize | None = None
@@ -74,7 +88,9 @@ def build_backbone(config: dict[str, Any], image_size: ImageSize) -> Backbone:
     if ":" in config["name"]:
         raise ValueError(f"expected the name of an architecture, got {config['name']!r}")
     kind, name, features, options = (config[key] for key in ("kind", "name", "features", "options"))
-    check_choice("the backbone's kind", kind, (*_CLASSES, "multi_scale", "isa"))
+    check_choice("the backbone's kind", kind, (*_CLASSES, "multi_scale", "isa", "registered"))
+    if kind == "registered":
+        return _create_own(BACKBONES[name], False, options)
     if kind == "isa":
         return StackedISA(image_size=image_size, **options)
     known = name if kind == "torchvision" else registered_name(name)

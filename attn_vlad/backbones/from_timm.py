@@ -63,6 +63,8 @@ class TimmBackbone(Backbone):
             if self._stage is not None and not self._gives_stage(example):
                 raise UnsupportedModelError(f"cannot tell which outputs of {name} are its local descriptors")
             self.record_shape(drop_unused(self, example))
+        is_grid = self._format == "grid" and self._stage is None
+        self.has_class_token = is_grid and getattr(network, "cls_token", None) is not None
 
     @classmethod
     def create(
@@ -76,7 +78,13 @@ class TimmBackbone(Backbone):
         network, options = create_network(name, pretrained, image_size, options)
         return cls(network, features, image_size, options)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        # Tokens and position embeddings belong to no module that resets them.
+        if hasattr(self.network, "init_weights"):
+            self.network.init_weights()
+
+    def forward(self, images: Tensor, with_class_token: bool = False) -> Any:
         if self._stage is not None:
             return stage_maps(self.network, images, [self._stage])[0]
         if self._format in HEAD_OUTPUTS:
@@ -86,7 +94,10 @@ class TimmBackbone(Backbone):
         if self._format in ("map", "channels_last"):
             return output if self._format == "map" else output.permute(0, 3, 1, 2)
         tokens = output[:, self._prefix :]
-        return tokens if self._format == "tokens" else tokens.transpose(1, 2).unflatten(2, self._grid(images))
+        if self._format == "tokens":
+            return tokens
+        maps = tokens.transpose(1, 2).unflatten(2, self._grid(images))
+        return (maps, output[:, 0]) if with_class_token else maps
 
     def _grid(self, images: Tensor) -> tuple[int, int]:
         return self.network.patch_embed.dynamic_feat_size(images.shape[2:])

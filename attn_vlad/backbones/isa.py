@@ -72,11 +72,15 @@ class StackedISA(Backbone):
         self._percentile = round(100 * share)
 
     @property
-    def config(self) -> dict[str, Any]:  # type: ignore[override]
+    def config(self) -> dict[str, Any]:
         frames, side, _ = self.first.kernel_size
         filters = [self.first.out_channels, self.second.out_channels]
         options = {"frames": frames, "side": side, "filters": filters, "drop": self.drop}
         return {"kind": "isa", "name": "stacked_isa", "features": None, "options": options}
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.activity_quantiles.fill_(torch.nan)
 
     def forward(self, x: Tensor) -> Tensor:
         first = self.first_responses(self._grey(x))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, scaled_dot_product_attention
 
 from ..layers.inputs import check_choice, check_count
+from ..layers.weights import ZeroLinear
 from .base import Backbone, ImageSize, UnsupportedModelError, evaluating
 from .grid_pools import replace_grid_pools
 from .pruning import drop_unused
@@ -96,8 +97,7 @@ class _SelfAttention(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.inputs = nn.Linear(dim, 3 * _HEADS * _HEAD_WIDTH)
-        self.output = nn.Linear(_HEADS * _HEAD_WIDTH, dim, bias=False)
-        nn.init.zeros_(self.output.weight)
+        self.output = ZeroLinear(_HEADS * _HEAD_WIDTH, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         projected = self.inputs(x.flatten(2).transpose(1, 2)).unflatten(2, (3, _HEADS, _HEAD_WIDTH))

@@ -1,4 +1,4 @@
-"""The `nn.Module`s. They need torch alone."""
+"""The `nn.Module`s. They need torch and einops alone."""
 
 from ..ops.stages import State
 from .attention import ChannelAttention, SpatialAttention
@@ -6,9 +6,11 @@ from .attn_vlad import AttnVLAD
 from .global_pools import AveragePool, GeM
 from .netvlad import VLAD, ActionVLAD, Explanation, GhostVLAD, NetVLAD
 from .non_local import NonLocalCorrelation
+from .pooling import POOLS, Pooling, list_pools, register_pool
 from .whitening import Whitening
 
 __all__ = [
+    "POOLS",
     "VLAD",
     "ActionVLAD",
     "AttnVLAD",
@@ -19,7 +21,10 @@ __all__ = [
     "GhostVLAD",
     "NetVLAD",
     "NonLocalCorrelation",
+    "Pooling",
     "SpatialAttention",
     "State",
     "Whitening",
+    "list_pools",
+    "register_pool",
 ]

@@ -7,9 +7,11 @@ from torch.nn.functional import linear
 from .. import ops
 from ..ops import reference
 from .inputs import Descriptors, Layout, check_count, check_layout, flatten
+from .recorded import Resettable
+from .weights import ZeroLinear, linear_weights
 
 
-class SpatialAttention(nn.Module):
+class SpatialAttention(Resettable):
     """One weight per position: s_n = 2·sigmoid(u·L2(x_n) + b).
 
     A following `NetVLAD` undoes the gate with its input L2. Pass it `weights=module.gate(x)` instead, or build it
@@ -21,7 +23,7 @@ class SpatialAttention(nn.Module):
         check_count("dim", dim)
         check_layout(layout)
         self.dim, self.normalize_input, self.layout = dim, normalize_input, layout
-        self.score = _zero_linear(dim, 1)
+        self.score = ZeroLinear(dim, 1)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x times its gate, in the shape of x. Masked positions become zero."""
@@ -41,7 +43,7 @@ class SpatialAttention(nn.Module):
             return reference.gate(_apply(self.score, descriptors)).to(x.dtype)
 
 
-class ChannelAttention(nn.Module):
+class ChannelAttention(Resettable):
     """One weight per sample and channel: g = 2·sigmoid(MLP(mean of x over its positions))."""
 
     def __init__(self, dim: int, *, reduction: int = 16, layout: Layout = "auto") -> None:
@@ -52,7 +54,7 @@ class ChannelAttention(nn.Module):
         self.dim, self.layout = dim, layout
         hidden = max(8, dim // reduction)
         self.squeeze = nn.Linear(dim, hidden)
-        self.excite = _zero_linear(hidden, dim)
+        self.excite = ZeroLinear(hidden, dim)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x times its gate, in the shape of x. Masked positions stay out of the mean, and become zero."""
@@ -84,13 +86,7 @@ def masked_mean(x: Tensor, mask: Tensor | None, backend: str) -> Tensor:
     return result.sums[:, 0] / result.mass.clamp_min(1)
 
 
-def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
 def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
     """`layer(x)` in the dtype of x."""
-    return linear(x, layer.weight.to(x.dtype), layer.bias.to(x.dtype))
+    weight, bias = linear_weights(layer, "each layer of a gate")
+    return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))

@@ -11,12 +11,15 @@ from .attention import ChannelAttention, SpatialAttention
 from .inputs import Descriptors, check_choice
 from .netvlad import VLAD
 from .non_local import Affinity, NonLocalCorrelation
-from .vocabulary import principal_axes
+from .pca import principal_axes
+from .pooling import Pooling, Role, register_pool
+from .weights import linear_weights
 
 DEFAULT_BRANCHES: tuple[Affinity, ...] = ("dot", "covariance")
 _BRANCH_WEIGHTS = {"dot": 0.25, "softmax": 0.5, "covariance": 1.0}
 
 
+@register_pool("attn_vlad")
 class AttnVLAD(VLAD):
     """Gated NetVLAD, followed by K² values for each "dot" or "softmax" branch and d² for "covariance".
 
@@ -60,19 +63,24 @@ class AttnVLAD(VLAD):
         self.non_local_weight = _branch_weights(forms, non_local_weight)
 
     @classmethod
-    def from_netvlad(cls, layer: VLAD, **options: Any) -> Self:
+    def from_netvlad(cls, layer: Pooling, **options: Any) -> Self:
         """A layer that starts from a copy of `layer`: its first K·D values are `layer`'s, divided by √(1+λ²)."""
         if not isinstance(layer, VLAD) or isinstance(layer, AttnVLAD):
             raise TypeError(f"expected a NetVLAD, GhostVLAD or ActionVLAD, got {type(layer).__name__}")
-        upgraded = cls(layer.dim, **layer.options | options).to(layer.centroids).train(layer.training)
-        upgraded.load_state_dict(upgraded.state_dict() | layer.state_dict())
+        upgraded = cls(layer.dim, **layer.vlad_options() | options).to(layer.centroids).train(layer.training)
+        weight, bias = linear_weights(layer.assign, "`assign`")
+        copied: dict[str, Any] = {"centroids": layer.centroids, "assign.weight": weight}
+        if layer.assign.bias is not None:
+            copied["assign.bias"] = bias
+        upgraded.load_state_dict(upgraded.state_dict() | copied)
         # Without data, the centroids show best in which directions the descriptors lie.
         centroids = layer.centroids.detach().to(ops.wide(layer.centroids.dtype))
         upgraded._init_branches(centroids, centroids)
+        upgraded.needs_fitting = layer.needs_fitting
         return upgraded
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int:  # type: ignore[override]
         sides = (b.non_local_dim if b.affinity == "covariance" else self.num_clusters for b in self._branches)
         return super().out_features + sum(side**2 for side in sides)
 
@@ -90,16 +98,18 @@ class AttnVLAD(VLAD):
     def _branches(self) -> list[NonLocalCorrelation]:
         return [branch for branch in self.branches if isinstance(branch, NonLocalCorrelation)]
 
-    def _inputs(self, given: Descriptors) -> ops.Inputs:
+    def parameter_roles(self) -> dict[str, Role]:
+        roles = super().parameter_roles()
+        return roles | {name: "gate" for name in roles if name.startswith(("spatial.", "channel.", "branches."))}
+
+    def _parts(self, given: Descriptors) -> dict[str, Any]:
         parts: dict[str, Any] = {f"{branch.affinity}_projection": branch.projection for branch in self._branches}
         if (spatial := self.spatial) is not None:
-            score = spatial.score
-            parts["gate_weight"], parts["gate_bias"] = score.weight, score.bias
+            parts["gate_weight"], parts["gate_bias"] = linear_weights(spatial.score, "`spatial.score`")
         if self.channel is not None:
             with ops.full_precision(given.source):
                 parts["channel_gate"] = self.channel.wide_gate(given, ops.choose_backend(self.backend))
-        assign = self.assign
-        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, assign.weight, assign.bias, **parts)
+        return parts
 
     def _settings(self, channels_first: bool) -> ops.Settings:
         gate_descriptors, branches = self.spatial_target == "descriptor", tuple(self.non_local_weight.items())

@@ -1,26 +1,22 @@
 """Average and generalised-mean pooling, with the calling convention of the VLAD layers."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from .. import ops
 from .attention import masked_mean
 from .inputs import Descriptors, Layout, check_layout, flatten
+from .pooling import Pooling, register_pool
 
 
-class AveragePool(nn.Module):
+@register_pool("avg")
+class AveragePool(Pooling):
     """The mean [B,D] over all unmasked positions."""
 
     def __init__(self, dim: int, *, layout: Layout = "auto") -> None:
-        super().__init__()
+        super().__init__(dim)
         check_layout(layout)
-        self.dim, self.out_features, self.layout = dim, dim, layout
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"layout": self.layout}
+        self.out_features, self.layout = dim, layout
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         given = flatten(x, self.dim, self.layout, mask)
@@ -31,6 +27,7 @@ class AveragePool(nn.Module):
         return masked_mean(given.x, given.mask, ops.choose_backend("auto"))
 
 
+@register_pool("gem")
 class GeM(AveragePool):
     """The generalised mean (Radenović et al., 2018) with a learnt exponent. It ignores negative values."""
 

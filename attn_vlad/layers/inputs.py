@@ -56,6 +56,22 @@ def check_layout(layout: str) -> None:
     check_choice("layout", layout, get_args(Layout))
 
 
+def reads_channels_first(layout: str, rank: int) -> bool:
+    return rank > 3 if layout == "auto" else layout == "channels_first"
+
+
+def as_bool(mask: Tensor) -> Tensor:
+    """A mask of booleans, or of 0 and 1 as tokenizers give it, as booleans."""
+    if mask.dtype == torch.bool:
+        return mask
+    # In floats, 0 often marks the positions to keep, beside minus infinity.
+    if mask.is_floating_point():
+        raise TypeError(
+            f"expected a mask of dtype torch.bool or of integers (1 = use), got {mask.dtype}; see also `weights=`"
+        )
+    return mask != 0
+
+
 def flatten(x: Tensor, dim: int, layout: str, mask: Tensor | None = None, weights: Tensor | None = None) -> Descriptors:
     """Check x, `mask` and `weights` against `dim` and `layout`, and flatten their positions."""
     if not isinstance(x, Tensor):
@@ -69,7 +85,7 @@ def flatten(x: Tensor, dim: int, layout: str, mask: Tensor | None = None, weight
             f"expected x as {expected or '[B,N,D], [B,D,H,W] or [B,D,T,H,W]'} with D={dim} and at least one axis of "
             f"positions, got shape {list(x.shape)}"
         )
-    first = rank > 3 if layout == "auto" else layout == "channels_first"
+    first = reads_channels_first(layout, rank)
     channels = x.shape[1 if first else -1]
     if channels != dim:
         hint = f'; pass layout="channels_{"last" if first else "first"}"' if x.shape[-1 if first else 1] == dim else ""
@@ -80,9 +96,7 @@ def flatten(x: Tensor, dim: int, layout: str, mask: Tensor | None = None, weight
     grid = tuple(x.shape[2:] if first else x.shape[1:-1])
 
     if mask is not None:
-        mask = _per_position("mask", mask, x, grid)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"expected a mask of dtype torch.bool (True = use), got {mask.dtype}; see also `weights=`")
+        mask = as_bool(_per_position("mask", mask, x, grid))
     if weights is not None:
         weights = _per_position("weights", weights, x, grid)
         if not weights.is_floating_point():
@@ -97,8 +111,17 @@ def each_batch(batches: Batches) -> Iterator[tuple[Tensor, Tensor | None]]:
         x, *rest = batch if isinstance(batch, Sequence) else [batch]
         if not isinstance(x, Tensor):
             raise TypeError(f"expected each batch to be a tensor or to begin with one, got {type(x).__name__}")
-        masks = (item for item in rest if isinstance(item, Tensor) and item.dtype == torch.bool and item.ndim > 1)
-        yield x, next(masks, None)
+        yield x, next((as_bool(item) for item in rest if _is_mask(item, x)), None)  # type: ignore[arg-type]
+
+
+def _is_mask(item: object, x: Tensor) -> bool:
+    """Integers are a mask, and not labels, if they are all 0 or 1 and have a leading part of the positions' shape."""
+    if not isinstance(item, Tensor) or item.ndim < 2 or item.is_floating_point():
+        return False
+    if item.dtype == torch.bool:
+        return True
+    axes = item.ndim - 1
+    return item.shape[1:] in (x.shape[1 : 1 + axes], x.shape[2 : 2 + axes]) and bool(((item == 0) | (item == 1)).all())
 
 
 def _per_position(name: str, values: Tensor, x: Tensor, grid: tuple[int, ...]) -> Tensor:

@@ -1,16 +1,19 @@
 """NetVLAD, its ghost and video variants, and all that AttnVLAD shares with them."""
 
 import math
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference, stages
 from ..ops.stages import State
 from . import vocabulary
-from .inputs import Batches, Descriptors, Layout, check_choice, check_count, check_layout, each_batch, flatten
+from .inputs import Descriptors, Layout, check_choice, check_count, check_layout, flatten, reads_channels_first
+from .pooling import Pooling, Role, register_pool
+from .weights import linear_weights, set_weight
 
 Order = Literal["k_major", "d_major"]
 
@@ -30,7 +33,7 @@ class Explanation(NamedTuple):
     """[B,d,d]"""
 
 
-class VLAD(nn.Module):
+class VLAD(Pooling):
     """The base of all VLAD layers: softly assigned residuals, normalised per cluster and then as a whole.
 
     Args:
@@ -47,6 +50,10 @@ class VLAD(nn.Module):
         backend: "reference", "torch" (fused), "triton", or "auto".
     """
 
+    gives_unit_vectors = True
+    # A classifier has K·D weights per class.
+    classifier_dim = 128
+
     def __init__(
         self,
         dim: int,
@@ -61,8 +68,7 @@ class VLAD(nn.Module):
         order: Order = "k_major",
         backend: ops.Backend = "auto",
     ) -> None:
-        super().__init__()
-        check_count("dim", dim)
+        super().__init__(dim)
         check_count("num_clusters", num_clusters)
         check_count("num_ghosts", num_ghosts, least=0)
         check_layout(layout)
@@ -72,7 +78,7 @@ class VLAD(nn.Module):
             raise ValueError(f"expected a positive, finite alpha, got {alpha}")
         if not 1e-18 <= eps < math.inf:
             raise ValueError(f"expected an eps of at least 1e-18, whose square float32 can hold, got {eps}")
-        self.dim, self.num_clusters, self.num_ghosts = int(dim), int(num_clusters), int(num_ghosts)
+        self.num_clusters, self.num_ghosts = int(num_clusters), int(num_ghosts)
         self.alpha, self.eps, self.normalize_input = alpha, eps, normalize_input
         self.layout, self.order, self.backend = layout, order, backend
         self.centroids = nn.Parameter(torch.empty(num_clusters, dim))
@@ -80,29 +86,26 @@ class VLAD(nn.Module):
         self._set_centres(nn.functional.normalize(torch.randn(num_clusters + num_ghosts, dim)), self._fallback_alpha)
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int:  # type: ignore[override]
         return self.num_clusters * self.dim
 
     @property
     def options(self) -> dict[str, Any]:
-        """The keyword arguments that, with `dim`, build a layer like this one."""
+        return self.vlad_options()
+
+    def vlad_options(self) -> dict[str, Any]:
+        """The options of `VLAD` itself, as they are now."""
         names = ("num_clusters", "num_ghosts", "alpha", "eps", "normalize_input", "layout", "order", "backend")
         return {name: getattr(self, name) for name in names} | {"bias": self.assign.bias is not None}
 
     @property
-    def has_random_centroids(self) -> bool:
-        """Whether the centroids are still the constructor's: neither initialised from data, trained nor loaded."""
-        centroids, weight = self.centroids.detach().float(), self.assign.weight.detach().float()
-        start, _ = vocabulary.assignment_weights(centroids, self.assign.bias is not None)
-        tolerance = max(1e-5, 4 * torch.finfo(self.centroids.dtype).eps)
-        return bool(((centroids.norm(dim=1) - 1).abs() < tolerance).all()) and torch.allclose(
-            weight[: self.num_clusters], self._fallback_alpha * start, rtol=tolerance, atol=tolerance
-        )
+    def least_descriptors(self) -> int:
+        return self.num_clusters + self.num_ghosts
 
     def forward(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """The unit-length descriptor [B, out_features] in the dtype of x.
 
-        `mask` (bool, True = use) and `weights` (one factor per position) have the shape of x without D, or a
+        `mask` (True or 1 = use) and `weights` (one factor per position) have the shape of x without D, or a
         leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
         """
         given = self._read(x, mask, weights)
@@ -149,37 +152,34 @@ class VLAD(nn.Module):
             covariance,
         )
 
-    @torch.no_grad()
-    def init_from_data(
-        self,
-        batches: Batches,
-        *,
-        seed: int = 0,
-        sharpness: float = 1.0,
-        max_descriptors: int = vocabulary.MAX_DESCRIPTORS,
-    ) -> Self:
-        """Set the centroids by k-means, and the assignment to match them. Returns the layer.
+    def fit(self, sample: Tensor, *, seed: int, sharpness: float) -> None:
+        """Set the centroids by k-means, and the assignment to match them."""
+        descriptors = reference.unit(sample) if self.normalize_input else sample
+        centres = vocabulary.fit_centres(descriptors, self.num_clusters, self.num_ghosts, seed)
+        weights = vocabulary.assignment_weights(centres, self.assign.bias is not None)
+        alpha = self.alpha or vocabulary.fit_alpha(descriptors, *weights) or self._fallback_alpha
+        self._set_centres(centres, alpha * sharpness)
+        self._init_branches(sample, descriptors)
 
-        Args:
-            batches: one input, or an iterable of inputs or of tuples such as (x, labels) and (x, mask).
-            seed: the same seed and data give the same weights.
-            sharpness: a factor on α. At 1, a descriptor's best assignment is typically 100 times its second best.
-            max_descriptors: the size of the uniform sample that is clustered, which bounds the memory.
-        """
-        check_count("max_descriptors", max_descriptors, self.num_clusters + self.num_ghosts)
-        if not 0 < sharpness < math.inf:
-            raise ValueError(f"expected a positive, finite sharpness, got {sharpness}")
-        # The batches may run the caller's backbone, so only the fitting leaves autocast.
-        sample = vocabulary.sample_rows((self._rows(*batch) for batch in each_batch(batches)), max_descriptors, seed)
-        with ops.full_precision(sample):
-            sample = sample.to(ops.wide(sample.dtype))
-            descriptors = reference.unit(sample) if self.normalize_input else sample
-            centres = vocabulary.fit_centres(descriptors, self.num_clusters, self.num_ghosts, seed)
-            weights = vocabulary.assignment_weights(centres, self.assign.bias is not None)
-            alpha = self.alpha or vocabulary.fit_alpha(descriptors, *weights) or self._fallback_alpha
-            self._set_centres(centres, alpha * sharpness)
-            self._init_branches(sample, descriptors)
-        return self
+    def parameter_roles(self) -> dict[str, Role]:
+        roles = super().parameter_roles()
+        return roles | {name: "vocabulary" for name in roles if name.startswith("assign.")}
+
+    def nearest_clusters(self, features: Tensor) -> Tensor:
+        assignments = self.explain(self.arranged(features)).assignments
+        return assignments.argmax(1 if reads_channels_first(self.layout, features.ndim) else -1)
+
+    def contributions(self, features: Tensor, own: Tensor, other: Tensor) -> Tensor | None:
+        """Each cluster's part is split exactly among its positions. The branches' part is left out."""
+        explained = self.explain(self.arranged(features[None]))
+        x = features if explained.channel_gate is None else features * explained.channel_gate
+        x = reference.unit(x) if self.normalize_input else x
+        assignments = explained.assignments[0].T if self.layout == "channels_first" else explained.assignments[0]
+        pattern = "(k d) -> k d" if self.order == "k_major" else "(d k) -> k d"
+        own_rows, other_rows = (rearrange(v[: self.centroids.numel()], pattern, d=self.dim) for v in (own, other))
+        residuals = assignments.T @ x - assignments.sum(0)[:, None] * self.centroids
+        targets = other_rows * (own_rows.norm(dim=1) / residuals.norm(dim=1).clamp_min(1e-12))[:, None]
+        return (assignments * (x @ targets.T - (self.centroids * targets).sum(1))).sum(1)
 
     def extra_repr(self) -> str:
         ghosts = f", num_ghosts={self.num_ghosts}" if self.num_ghosts else ""
@@ -193,10 +193,10 @@ class VLAD(nn.Module):
     @torch.no_grad()
     def _set_centres(self, centres: Tensor, alpha: float) -> None:
         weight, bias = vocabulary.assignment_weights(centres, self.assign.bias is not None)
-        self.centroids.copy_(centres[: self.num_clusters])
-        self.assign.weight.copy_(alpha * weight)
+        set_weight(self, "assign.weight", alpha * weight)
         if self.assign.bias is not None:
-            self.assign.bias.copy_(alpha * bias)
+            set_weight(self, "assign.bias", alpha * bias)
+        set_weight(self, "centroids", centres[: self.num_clusters])
 
     def _read(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Descriptors:
         given = flatten(x, self.dim, self.layout, mask, weights)
@@ -208,14 +208,14 @@ class VLAD(nn.Module):
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""
         device = self.centroids.device
         given = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
-        gate = self._inputs(given).channel_gate
+        gate = self._parts(given).get("channel_gate")
         if gate is not None:
             given = given._replace(source=given.x * gate[:, None], channels_first=False)
         return given.rows()
 
     def _inputs(self, given: Descriptors) -> ops.Inputs:
-        assign = self.assign
-        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, assign.weight, assign.bias)
+        weight, bias = linear_weights(self.assign, "`assign`")
+        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, weight, bias, **self._parts(given))
 
     def _settings(self, channels_first: bool) -> ops.Settings:
         return ops.Settings(self.num_clusters, channels_first, self.normalize_input, eps=self.eps)
@@ -224,10 +224,14 @@ class VLAD(nn.Module):
         if self.order == "k_major":
             return descriptor
         size = self.num_clusters * self.dim
-        columns = descriptor[:, :size].unflatten(1, (self.num_clusters, self.dim)).transpose(1, 2)
-        return torch.cat([columns.flatten(1), descriptor[:, size:]], 1)
+        by_channel = rearrange(descriptor[:, :size], "b (k d) -> b (d k)", d=self.dim)
+        return torch.cat([by_channel, descriptor[:, size:]], 1)
 
     # What AttnVLAD adds.
+
+    def _parts(self, given: Descriptors) -> dict[str, Any]:
+        """The further fields of `ops.Inputs`."""
+        return {}
 
     def _check_streams(self) -> None:
         pass
@@ -236,16 +240,25 @@ class VLAD(nn.Module):
         pass
 
 
+@register_pool("netvlad")
 class NetVLAD(VLAD):
     """NetVLAD (Arandjelović et al., 2016): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, K·D]. See `VLAD` for options."""
 
+    # Over all frames at once, it would be ActionVLAD.
+    pools_frames_apart = True
 
+
+@register_pool("action_vlad")
 class ActionVLAD(VLAD):
     """ActionVLAD (Girdhar et al., 2017): one sum over all T·H·W positions of a clip [B,D,T,H,W], normalised once."""
 
 
+@register_pool("ghost_vlad")
 class GhostVLAD(VLAD):
     """GhostVLAD (Zhong et al., 2018): G more clusters absorb uninformative descriptors and are left out of [B, K·D]."""
+
+    pools_frames_apart = True
+    options = VLAD.options
 
     def __init__(self, dim: int, num_clusters: int = 64, num_ghosts: int = 1, **options: Any) -> None:
         super().__init__(dim, num_clusters, num_ghosts=num_ghosts, **options)

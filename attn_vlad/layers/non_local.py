@@ -3,16 +3,19 @@
 from typing import Literal, get_args
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference, stages
 from .inputs import Layout, check_choice, check_count, check_layout, flatten
+from .recorded import Resettable
+from .weights import set_weight
 
 Affinity = Literal["dot", "softmax", "covariance"]
 
 
-class NonLocalCorrelation(nn.Module):
+class NonLocalCorrelation(Resettable):
     """Z = Aᵀ S A, where S [N,N] relates every two positions and A [N,K] assigns them to clusters.
 
     With θ = X̂ W_θ and φ = X̂ W_φ, S is θφᵀ for "dot" and its row softmax for "softmax". "covariance" ignores A and
@@ -73,7 +76,9 @@ class NonLocalCorrelation(nn.Module):
     @torch.no_grad()
     def set_axes(self, axes: Tensor) -> None:
         """Set the first rows of each projection to `axes` [≤d, D]."""
-        self.projection.view(-1, self.non_local_dim, self.dim)[:, : len(axes)] = axes
+        projections = rearrange(self.projection.clone(), "(p e) d -> p e d", e=self.non_local_dim)
+        projections[:, : len(axes)] = axes
+        set_weight(self, "projection", projections.flatten(0, 1))
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.affinity!r}, non_local_dim={self.non_local_dim}"

@@ -36,6 +36,15 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return variances, axes @ basis
 
 
+def principal_axes(rows: Tensor, count: int) -> Tensor:
+    """The orthonormal directions [≤count, D] that keep most of the squared length of `rows` [n,D], best first.
+
+    There are no more than the rows' rank.
+    """
+    _, axes = principal_components(rows, count)
+    return axes[axes.any(1)]
+
+
 def _exact(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Through the smaller Gram matrix."""
     few = centred.shape[0] < centred.shape[1]
@@ -55,10 +64,8 @@ def _exact(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     report("2/3, the eigenvectors, which take longest")
     variances, vectors = (part.to(gram.device) for part in torch.linalg.eigh(off_mps(gram)))
     variances, vectors = variances.flip(0)[:count], vectors[:, -count:].flip(1).T.contiguous()
-    if not variances[0] > 0:
-        raise ValueError("expected descriptors that differ, got copies of one")
     report("3/3, the axes")
     axes = normalize(product(vectors, centred[None])[0]) if few else vectors
     # Beyond the data's rank an axis is rounding noise.
-    axes[variances < variances[0] * 10 * torch.finfo(variances.dtype).eps] = 0
+    axes[variances <= variances[0] * 10 * torch.finfo(variances.dtype).eps] = 0
     return variances, axes

@@ -63,9 +63,3 @@ def fit_alpha(sample: Tensor, weight: Tensor, bias: Tensor) -> float | None:
     top = top_scores(sample, weight, bias, 2).values
     gap = float((top[:, 0] - top[:, 1]).mean())
     return math.log(100) / gap if gap > 1e-5 * float(top.abs().mean()) else None
-
-
-def principal_axes(rows: Tensor, count: int) -> Tensor:
-    """The orthonormal directions [≤count, D] that keep most of the squared length of `rows` [n,D], best first."""
-    _, axes = torch.linalg.eigh((rows.T @ rows).cpu().double())
-    return axes.flip(1)[:, :count].T.to(rows)

@@ -10,9 +10,10 @@ from .. import ops
 from ..ops import reference
 from .inputs import check_count
 from .pca import principal_components
+from .recorded import Resettable
 
 
-class Whitening(nn.Module):
+class Whitening(Resettable):
     """z = L2(weight·y + bias): [..., in_features] to [..., out_features]. Build one with `Whitening.fit`."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -20,6 +21,10 @@ class Whitening(nn.Module):
         self.in_features, self.out_features = in_features, out_features
         self.weight = nn.Parameter(torch.eye(out_features, in_features))
         self.bias = nn.Parameter(torch.zeros(out_features))
+
+    def reset_parameters(self) -> None:
+        nn.init.eye_(self.weight)
+        nn.init.zeros_(self.bias)
 
     def forward(self, descriptors: Tensor) -> Tensor:
         if descriptors.shape[-1] != self.in_features:
@@ -59,6 +64,8 @@ class Whitening(nn.Module):
             if not mean.isfinite().all():
                 raise ValueError("expected finite descriptors, got NaN or infinity")
             variances, axes = principal_components(data - mean, out_features)
+            if not variances[0] > 0:
+                raise ValueError("expected descriptors that differ, got copies of one")
             axes *= ((1 - shrinkage) * variances / variances[0] + shrinkage).clamp_min(1e-9).rsqrt()[:, None]
             return cls.from_weights(axes, -(axes @ mean))
 

@@ -4,8 +4,8 @@ from .ensemble import combine_models
 from .exporting import export_onnx
 from .factory import create_model, replace_pooling
 from .importing import import_checkpoint
+from .loading import load_model
 from .model import Model
-from .saving import load_model
 from .upgrading import upgrade_model
 
 __all__ = [

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.nn.functional import interpolate
 from ..backbones import Backbone, Preprocessing
 from ..layers import AveragePool
 from .model import Model
+from .saving import model_config
 
 
 def combine_models(models: Sequence[Model]) -> Model:
@@ -22,8 +24,7 @@ def combine_models(models: Sequence[Model]) -> Model:
     if not models or not all(isinstance(model, Model) for model in models):
         raise TypeError("expected a list of models from create_model, replace_pooling or load_model")
     for place, model in enumerate(models):
-        if model.has_random_centroids:
-            raise ValueError(f"model {place} has random centroids; call its init_from_data first")
+        model.pool.check_fitted(f"model {place}")
         if model.backbone.takes_clips:
             raise ValueError(f"expected models for images, but model {place} takes video clips only")
     members = [copy.deepcopy(model).reset_head(0) for model in models]
@@ -46,6 +47,13 @@ class Ensemble(Backbone):
     def parts(self) -> list[Model]:
         return [member for member in self.members if isinstance(member, Model)]
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"kind": "ensemble", "members": [model_config(member) for member in self.parts()]}
+
+    def networks(self) -> list[Backbone]:
+        return [network for member in self.parts() for network in member.backbone.networks()]
+
     def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
         for member in self.parts():
             member.backbone.lower_precision(dtype)
@@ -54,7 +62,7 @@ class Ensemble(Backbone):
     def forward(self, images: Tensor) -> Tensor:
         descriptors = []
         for member in self.parts():
-            x = _prepared(images, member.preprocessing).to(next(member.backbone.parameters()).dtype)
+            x = _prepared(images, member.preprocessing).to(member.backbone.like_weights().dtype)
             descriptors.append(member.describe_features(member.local_features(x)[0].to(images.dtype)))
         return torch.cat(descriptors, 1)[..., None, None]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..extras import require
 from ..files import PathLike, replacing
-from ..layers import VLAD
+from ..layers import Pooling
 from .model import Model
 
 # Of an output's length. Runtimes sum in other orders, and a sharp assignment magnifies that.
@@ -21,7 +21,7 @@ _TOLERANCE = 2e-3
 _MAX_BYTES = 2**31 - 2**24  # What one ONNX file can hold.
 
 
-def export_onnx(module: Model | VLAD, path: PathLike, *, clips: bool = False, mask: bool = False) -> None:
+def export_onnx(module: Model | Pooling, path: PathLike, *, clips: bool = False, mask: bool = False) -> None:
     """Write `module` in float32, once ONNX Runtime has given its output at another batch and input size.
 
     The file's input "x" is normalised images [B,C,H,W], or for a layer [B,D,H,W] ([B,N,D] if its layout is
@@ -31,7 +31,7 @@ def export_onnx(module: Model | VLAD, path: PathLike, *, clips: bool = False, ma
     """
     require("onnxscript", "export")
     runtime = require("onnxruntime", "export")
-    if module.has_random_centroids:
+    if (module.pool if isinstance(module, Model) else module).needs_fitting:
         raise ValueError("expected fitted centroids, got random ones; call init_from_data, or export an index's model")
     if 4 * sum(tensor.numel() for tensor in module.state_dict().values()) > _MAX_BYTES:
         raise ValueError("expected weights of under 2 GB, the limit of one ONNX file; use torch.onnx.export")
@@ -64,7 +64,7 @@ def export_onnx(module: Model | VLAD, path: PathLike, *, clips: bool = False, ma
             _check_uneven_size(session, module, other)
 
 
-def _inputs(module: Model | VLAD, clips: bool, mask: bool, grown: int) -> tuple[tuple[Tensor, ...], list[list[str]]]:
+def _inputs(module: Model | Pooling, clips: bool, mask: bool, grown: int) -> tuple[tuple[Tensor, ...], list[list[str]]]:
     """Inputs that are larger if `grown` is 1, and the names of their dynamic axes."""
     if isinstance(module, Model):
         backbone, rule = module.backbone, module.preprocessing
@@ -92,7 +92,7 @@ def _inputs(module: Model | VLAD, clips: bool, mask: bool, grown: int) -> tuple[
 
 
 @torch.no_grad()
-def _verify(session: Any, module: Model | VLAD, inputs: tuple[Tensor, ...]) -> None:
+def _verify(session: Any, module: Model | Pooling, inputs: tuple[Tensor, ...]) -> None:
     try:
         (found,) = session.run(None, {name: x.numpy() for name, x in zip(("x", "mask"), inputs, strict=False)})
     except Exception as error:  # ONNX Runtime's errors share no narrower base.

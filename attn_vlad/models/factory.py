@@ -5,17 +5,16 @@ from typing import Any
 from torch import nn
 
 from ..backbones import Backbone, ImageSize, create_backbone, wrap_network
-from ..layers import VLAD
-from ..layers.inputs import check_choice, check_count
-from .model import POOLS, Model
+from ..layers import POOLS, Pooling
+from ..layers.inputs import check_count
+from .model import Model
 
-# A classifier has K·D weights per class, so it reduces D to this by default.
-_CLASSIFIER_DIM = 128
+PoolSource = str | type[Pooling] | Pooling
 
 
 def create_model(
-    name: str | Backbone,
-    pool: str = "attn_vlad",
+    name: str | type[Backbone] | Backbone,
+    pool: PoolSource = "attn_vlad",
     num_classes: int = 0,
     pretrained: bool = True,
     *,
@@ -29,12 +28,12 @@ def create_model(
     """A timm or torchvision backbone under a pooling layer. Call its `init_from_data` before use.
 
     Args:
-        name: a timm name, or a torchvision one such as "r3d_18" or "torchvision/resnet18", or "five_conv". Or a
-            backbone, which the new model shares: a `MultiScale`, a `StackedISA`, or another model's.
-        pool: "attn_vlad", "netvlad", "ghost_vlad", "action_vlad", "avg" or "gem".
+        name: a timm name, a torchvision one such as "r3d_18" or "torchvision/resnet18", "five_conv", or a registered
+            backbone's name or class. Or a backbone, which the new model shares: a `MultiScale`, or another model's.
+        pool: a name from `list_pools`, a subclass of `Pooling`, or a pool, which the new model shares.
         num_classes: 0 for a model that gives descriptors.
         pretrained: whether to download the backbone's weights.
-        num_clusters: K, 64 by default. "avg" and "gem" ignore it.
+        num_clusters: K, by default the pool's own. A pool without clusters ignores it.
         features: where to pool: None for the last stage, a stage such as "layer3", a ViT's facet, such as "value"
             for the last block's values or "key:9", or the classifier's own "pre_logits" or "logits".
         image_size: the side, or (height, width), that photos are resized to. By default the backbone's own.
@@ -43,7 +42,7 @@ def create_model(
         backbone_options: keyword arguments for the backbone's constructor, such as {"in_chans": 1}.
         pool_options: keyword arguments for the pooling layer.
     """
-    check_choice("pool", pool, POOLS)
+    chosen = _resolve(pool)
     if not isinstance(name, Backbone):
         backbone = create_backbone(name, pretrained, features, image_size, backbone_options)
     elif features is not None or backbone_options is not None:
@@ -51,12 +50,12 @@ def create_model(
     else:
         name.check_ready()
         backbone = name if image_size is None else name.for_size(image_size)
-    return _assemble(backbone, pool, num_classes, num_clusters, reduce_dim, pool_options)
+    return _assemble(backbone, chosen, num_classes, num_clusters, reduce_dim, pool_options)
 
 
 def replace_pooling(
     model: nn.Module,
-    pool: str = "attn_vlad",
+    pool: PoolSource = "attn_vlad",
     num_clusters: int | None = None,
     num_classes: int | None = None,
     *,
@@ -69,7 +68,7 @@ def replace_pooling(
 
     `model` is left as it is. `num_classes` defaults to its own; see `create_model` for the other arguments.
     """
-    check_choice("pool", pool, POOLS)
+    chosen = _resolve(pool)
     if isinstance(model, Model):
         raise TypeError(
             "expected a timm or torchvision model; for one of this package's, call upgrade_model(model) to keep its "
@@ -77,22 +76,38 @@ def replace_pooling(
         )
     backbone = wrap_network(model, features, image_size)
     classes = _count_classes(model) if num_classes is None else num_classes
-    return _assemble(backbone, pool, classes, num_clusters, reduce_dim, pool_options)
+    return _assemble(backbone, chosen, classes, num_clusters, reduce_dim, pool_options)
+
+
+def _resolve(pool: PoolSource) -> type[Pooling] | Pooling:
+    if isinstance(pool, str):
+        return POOLS[pool]
+    if not issubclass(pool if isinstance(pool, type) else type(pool), Pooling):
+        raise TypeError(f"expected a pool's name, a subclass of av.Pooling or an instance of one, got {pool!r}")
+    return pool
 
 
 def _assemble(
-    backbone: Backbone, pool: str, classes: int, clusters: int | None, reduce_dim: int | None, options: dict[str, Any]
+    backbone: Backbone,
+    pool: type[Pooling] | Pooling,
+    classes: int,
+    clusters: int | None,
+    reduce_dim: int | None,
+    options: dict[str, Any],
 ) -> Model:
-    is_vlad = issubclass(POOLS[pool], VLAD)
-    if reduce_dim is None:
-        reduce_dim = min(backbone.dim, _CLASSIFIER_DIM) if is_vlad and classes else 0
+    backbone.find_shape()
+    if not isinstance(pool, type):
+        if options or clusters is not None or reduce_dim not in (None, pool.dim):
+            raise ValueError("num_clusters, reduce_dim and a pool's options go with its name or class, not an instance")
+        reduce_dim = pool.dim
+    elif reduce_dim is None:
+        reduce_dim = min(backbone.dim, pool.classifier_dim) if classes and pool.classifier_dim else 0
     check_count("reduce_dim", reduce_dim, least=0)
     if reduce_dim > backbone.dim:
         raise ValueError(f"expected a reduce_dim of at most the backbone's {backbone.dim} channels, got {reduce_dim}")
-    if is_vlad and clusters is not None:
-        options = options | {"num_clusters": clusters}
-    model = Model(backbone, POOLS[pool](reduce_dim or backbone.dim, layout="channels_last", **options), classes)
-    like = next(backbone.parameters())
+    if isinstance(pool, type):
+        pool = pool.for_model(reduce_dim or backbone.dim, clusters, **options)
+    model, like = Model(backbone, pool, classes), backbone.like_weights()
     for part in model.children():
         if part is not backbone:
             part.to(like).train(backbone.training)

@@ -15,8 +15,11 @@ _ACROSS_DEVICES = 0.02
 
 def can_rebuild(backbone: Backbone) -> bool:
     """Whether `backbone.config`, once stored, gives a network that with the same weights computes the same."""
+    if backbone.config["name"] is None:
+        kind = type(backbone).__name__
+        raise TypeError(f'to save a model on the backbone {kind}, put @av.register_backbone("a_name") above its class')
     try:
-        config = json.loads(json.dumps(backbone.config, default=_number))
+        config = json.loads(json.dumps(backbone.config, default=json_number))
     except TypeError:  # An option is a class or a function.
         return False
     if not backbone.config_is_guessed:
@@ -41,7 +44,7 @@ def matches_probe(backbone: Backbone, recorded: list[float]) -> bool:
     return _agree(torch.tensor(probe(backbone)), torch.tensor(recorded), max(_ACROSS_DEVICES, _rounding(backbone)))
 
 
-def _number(value: Any) -> Any:
+def json_number(value: Any) -> Any:
     if not hasattr(value, "item"):
         raise TypeError(f"{value!r} has no form in JSON")
     return value.item()
@@ -54,7 +57,7 @@ def _output(backbone: Backbone) -> Tensor:
 
 
 def _rounding(backbone: Backbone) -> float:
-    return 8 * torch.finfo(next(backbone.parameters()).dtype).eps
+    return 8 * torch.finfo(backbone.like_weights().dtype).eps
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..layers import VLAD, AttnVLAD, Whitening
+from ..layers import AttnVLAD, Whitening
 from .model import Model
 
 
@@ -20,7 +20,7 @@ def upgrade_model(model: Model, **options: Any) -> Model:
     give longer descriptors, so it gets branches only if `non_local` asks for them. Clips come out the same only
     from an ActionVLAD: the other two pool frame by frame.
     """
-    if not isinstance(model, Model) or not isinstance(model.pool, VLAD):
+    if not isinstance(model, Model):
         raise TypeError("expected a Model with a VLAD layer; for a layer alone, call AttnVLAD.from_netvlad")
     if model.whitening is None and model.head is None:
         options = {"non_local": None} | options
@@ -40,5 +40,6 @@ def upgrade_model(model: Model, **options: Any) -> Model:
         head = upgraded.reset_head(model.num_classes).head
         assert head is not None
         centre = pad(model.head.centre, (0, added)) / shrinkage
+        upgraded.class_names = model.class_names
         head.load_state_dict({"weight": widened(model.head.weight), "bias": model.head.bias, "centre": centre})
     return upgraded

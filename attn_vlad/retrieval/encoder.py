@@ -14,8 +14,8 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ..data.images import Photo, PhotoError, Pixels, is_file, load_pixels
-from ..layers import VLAD
 from ..models import Model, create_model
+from ..models.fitting import fit_to_sample
 from ..ops import has_bfloat16
 from ..ops.products import ONEDNN_IS_FASTER
 from . import patches
@@ -80,7 +80,7 @@ class Encoder:
     """Takes over `model`. Its backbone runs in bfloat16 where the hardware has that, unless `full_precision`."""
 
     def __init__(self, model: Model, device: torch.device, full_precision: bool = False) -> None:
-        self.fits_vocabulary = model.has_random_centroids
+        self.fits_vocabulary = model.pool.needs_fitting
         self.device = device
         dtype = torch.bfloat16 if not full_precision and has_bfloat16(device) else torch.float32
         self.model = model.eval().to(device, torch.float32)
@@ -100,10 +100,9 @@ class Encoder:
 
     def fit_vocabulary(self, sample: Tensor, seed: int) -> bytes:
         """Fit the pooling to local descriptors [n,D], and return its weights."""
-        assert isinstance(self.model.pool, VLAD)
         # One small photo may have fewer positions than there are clusters.
-        sample = sample.repeat(math.ceil(self.model.pool.assign.out_features / len(sample)), 1)
-        self.model.init_from_sample(sample.to(self.device), seed=seed, sharpness=SHARPNESS)
+        sample = sample.repeat(math.ceil(self.model.pool.least_descriptors / len(sample)), 1)
+        fit_to_sample(self.model, sample.to(self.device), seed, SHARPNESS)
         self.vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
         return self.vocabulary
 
@@ -122,8 +121,15 @@ class Encoder:
     @torch.no_grad()
     def describe(self, features: Sequence[Tensor]) -> Tensor:
         """Descriptors [n, size] on the CPU, from features [h,w,D] of any sizes."""
-        described = self._by_shape(lambda batch: self.model.describe_features(batch.float()).cpu(), features)
+        described = self._by_shape(self._describe, features)
         return torch.stack(described) if described else torch.empty(0, self.model.descriptor_size)
+
+    def _describe(self, features: Tensor) -> Tensor:
+        if self.device.type != "cuda" or features.dtype != torch.bfloat16:
+            return self.model.describe_features(features.float()).cpu()
+        # The kernels read the features as they are. Autocast is for the float32 weights of the model's other parts.
+        with torch.autocast("cuda", torch.bfloat16):
+            return self.model.describe_features(features).float().cpu()
 
     def _load(self, photo: Photo) -> tuple[Photo, Pixels, bytes | None] | PhotoError:
         try:
@@ -145,7 +151,8 @@ class Encoder:
                 loaded[index] = PhotoError(f"{photo if is_file(photo) else 'a frame'}: the model {fault}")
                 continue
             # A later vocabulary is fitted from the stored patches, so then none may be merged.
-            packed = patches.pack(local if self.fits_vocabulary else patches.shrink(local.float()))
+            grid = self.model.patches(local)
+            packed = patches.pack(grid if self.fits_vocabulary else patches.shrink(grid.float()))
             kept = local.to("cpu", copy=True) if keep_features else None
             loaded[index] = Encoded(pixels.original_size, digest, packed, descriptor.clone(), kept)
         return loaded

@@ -17,9 +17,7 @@ from ..backbones import Preprocessing
 from ..data.images import PhotoError, load_pixels
 from ..extras import require
 from ..files import replacing
-from ..layers import VLAD
 from ..models import Model
-from ..ops.reference import unit
 from . import matching, patches
 from .index import Index
 from .searcher import Answer, Match
@@ -50,19 +48,11 @@ def descriptor_shares(model: Model, features: Tensor, other: Tensor) -> Tensor:
     all of a whitened descriptor, is spread evenly.
     """
     own = model.describe_features(features[None])[0]
-    shares = features.new_zeros(features.shape[:2])
-    if isinstance(pool := model.pool, VLAD) and model.whitening is None:
-        x = _pool_input(model, features)
-        explained = pool.explain(x)
-        x = x if explained.channel_gate is None else x * explained.channel_gate
-        x, assignments = (unit(x) if pool.normalize_input else x).flatten(0, 2), explained.assignments.flatten(0, 2)
-        own_rows, other_rows = (
-            v.view_as(pool.centroids) if pool.order == "k_major" else v.view(pool.dim, -1).T
-            for v in (own[: pool.centroids.numel()], other[: pool.centroids.numel()])
-        )
-        residuals = assignments.T @ x - assignments.sum(0)[:, None] * pool.centroids
-        targets = other_rows * (own_rows.norm(dim=1) / residuals.norm(dim=1).clamp_min(1e-12))[:, None]
-        shares = (assignments * (x @ targets.T - (pool.centroids * targets).sum(1))).sum(1).view_as(shares)
+    grid = model.patches(features)
+    shares = features.new_zeros(grid.shape[:2])
+    if model.whitening is None:
+        parts = model.pool.contributions(_pool_input(model, grid).flatten(0, 2), own, other)
+        shares = shares if parts is None else parts.view_as(shares)
     return shares + (own @ other - shares.sum()) / shares.numel()
 
 
@@ -88,7 +78,7 @@ class _Page:
                 for (match, row), share in zip(rows, shares, strict=True)
             ]
         return {"name": file.name, "folder": str(file.parent), "matches": matches} | self._photo(
-            file, answer.query.original_size, features
+            file, answer.query.original_size, self._encoder.model.patches(features)
         )
 
     def _match(self, match: Match, row: int, share: np.ndarray) -> dict[str, Any]:
@@ -112,10 +102,10 @@ class _Page:
     @torch.no_grad()
     def _photo(self, path: Path | None, size: tuple[int, int], features: Tensor) -> dict[str, Any]:
         model, clusters = self._encoder.model, None
-        if isinstance(model.pool, VLAD):
-            nearest = model.pool.explain(_pool_input(model, features)).assignments[0].argmax(2).cpu().numpy()
+        if (found := model.pool.nearest_clusters(_pool_input(model, features))) is not None:
+            nearest = found[0].cpu().numpy()
             # The golden ratio keeps successive hues far apart.
-            hues = [(k * 0.618 % 1, 0.45 + 0.17 * (k % 3), 0.9) for k in range(model.pool.num_clusters)]
+            hues = [(k * 0.618 % 1, 0.45 + 0.17 * (k % 3), 0.9) for k in range(nearest.max() + 1)]
             palette = np.array([(*colorsys.hls_to_rgb(*hue), 0.6) for hue in hues])
             clusters = _data_url((255 * palette[nearest]).astype(np.uint8), "PNG")
         return {"picture": self._picture(path), "ratio": min(4, max(0.6, size[0] / size[1])), "clusters": clusters}

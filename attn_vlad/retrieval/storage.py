@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 
 from ..files import PathLike, replacing
 from ..models import Model, load_model
-from ..models.saving import CONFIG, WEIGHTS, model_config, raw_bytes
+from ..models.saving import CONFIG, WEIGHTS, model_config
+from ..models.tensor_files import raw_bytes
 from . import faiss_process
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
 from .encoder import DEFAULT_MODEL, retrieval_model
@@ -53,6 +54,9 @@ def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool
     model = _resolve(source, ignore_exif)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")
+    if model.uses_class_token:
+        # The index fits a pool to the patches that it stores, and those hold no class token.
+        model.pool.check_fitted("this model, whose pool takes the class token,")
     staging = path if path.exists() else path.with_name(f".{path.name}.partial")
     staging.mkdir(parents=True, exist_ok=True)
     with write_lock(staging):
@@ -201,7 +205,7 @@ def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
         "seed": seed,
         "count": 0,
         "generation": 0,
-        "fitted_on": 0 if model.has_random_centroids else None,
+        "fitted_on": 0 if model.pool.needs_fitting else None,
     }
     with replacing(folder / CATALOGUE) as partial:
         Catalogue.create(partial, settings)

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from ..data.samples import Features
-from ..layers import VLAD
-from ..models import Model
+from ..models import Model, fitting
 from .batches import Loader
 from .recipe import Recipe
 
@@ -17,7 +16,7 @@ _IMAGES, _CLIPS = 512, 128
 def initialize(model: Model, loader: Loader, recipe: Recipe) -> None:
     """Fit the reduction, the vocabulary and the head's centre; under a new head alone, only its centre."""
     has_new_head = model.head is not None and not model.head.centre.any()
-    has_new_pooling = model.has_random_centroids if isinstance(model.pool, VLAD) else _has_new_reduction(model)
+    has_new_pooling = model.needs_fitting
     if not has_new_pooling and not has_new_head:
         return
     order = torch.randperm(len(loader.samples), generator=torch.Generator().manual_seed(recipe.seed))
@@ -26,13 +25,8 @@ def initialize(model: Model, loader: Loader, recipe: Recipe) -> None:
     if isinstance(loader.samples, Features):
         features: Any = ((batch.x.float(), batch.mask) for batch in batches)
     else:
-        features = model.each_local_features((model.preprocessing.normalize(b.x), b.mask) for b in batches)
+        features = fitting.each_local_features(model, ((model.preprocessing.normalize(b.x), b.mask) for b in batches))
     if has_new_pooling:
-        model.init_from_local_features(features, seed=recipe.seed, sharpness=recipe.sharpness)
+        fitting.fit_to_features(model, features, recipe.seed, recipe.sharpness)
     else:
-        model.centre_head(features)
-
-
-def _has_new_reduction(model: Model) -> bool:
-    """A new linear layer's weights lie within ±1/√D. Principal axes have unit length, so theirs do not."""
-    return model.reduce is not None and bool(model.reduce.weight.abs().max() <= model.reduce.in_features**-0.5)
+        fitting.centre_head(model, features)

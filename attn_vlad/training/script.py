@@ -14,10 +14,9 @@ import torch
 from ..backbones import Backbone
 from ..data.labelled import LOG
 from ..extras import MissingExtraError
-from ..layers import VLAD, AttnVLAD
+from ..layers import VLAD, AttnVLAD, list_pools
 from ..layers.attn_vlad import DEFAULT_BRANCHES
 from ..models import Model, create_model, load_model, upgrade_model
-from ..models.model import POOLS
 from ..models.saving import CONFIG
 from .recipe import Recipe
 
@@ -34,7 +33,7 @@ def parser(description: str | None, recipe: Recipe, **defaults: Any) -> argparse
     add("--output", "-o", type=Path, default=Path("run"), help="a run in this folder is resumed (default: run)")
     add("--backbone", help="a timm or torchvision name, five_conv, or a saved model's folder (default: resnet18)")
     add("--pretrained", action=switch, default=True, help=f"without, the defaults are {_FROM_SCRATCH}")
-    add("--pool", choices=list(POOLS), help=f"(default: {defaults['pool']})")
+    add("--pool", choices=list_pools(), help=f"(default: {defaults['pool']})")
     add("--num-clusters", type=int, help=f"(default: {defaults['num_clusters']})")
     add("--features", help='a stage such as "layer3", or a ViT\'s facet (default: the last stage)')
     add("--reduce-dim", type=int, help="channels before pooling (default: 128 for a VLAD classifier)")
