@@ -9,15 +9,15 @@ ImageNet, from Kaggle or with its devkit, and Tiny ImageNet are read as download
 
 from attn_vlad.data.samples import Images
 from attn_vlad.data.splits import classification_splits
-from attn_vlad.training import Classification, Recipe, script, train
+from attn_vlad.training import Classification, Recipe, script
 
 
 def main(arguments):
     splits = classification_splits(arguments.data)
     model = script.model(arguments, num_classes=len(splits[0].classes))
-    training, validation = (Images(split, model.preprocessing) for split in splits)
-    return train(model, Classification(), training, validation, arguments.output, arguments.recipe)
+    training, validation = (Images(split, model.preprocessing, **script.augmentation(arguments)) for split in splits)
+    return script.fit(arguments, model, Classification(), training, validation)
 
 
 if __name__ == "__main__":
-    script.run(script.parser(__doc__, Recipe(batch_size=128)), main)
+    script.run(script.add_full_run_options(script.parser(__doc__, Recipe(batch_size=128)), "imagenet"), main)

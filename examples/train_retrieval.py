@@ -7,18 +7,20 @@ are searched for among the rest. If DIR holds the class folders themselves, ever
 GSV-Cities is read as downloaded.
 """
 
-from attn_vlad.data.samples import Images
+from attn_vlad.data.samples import Images, WholePhotos
 from attn_vlad.data.splits import retrieval_splits
-from attn_vlad.training import MetricLearning, Recipe, script, train
+from attn_vlad.training import MetricLearning, Recipe, script
 
 
 def main(arguments):
     splits = retrieval_splits(arguments.data)
     model = script.model(arguments, num_classes=0)
-    objective = MetricLearning(splits[1].is_query)
-    training, validation = (Images(split, model.preprocessing) for split in splits)
-    return train(model, objective, training, validation, arguments.output, arguments.recipe)
+    training = Images(splits[0], model.preprocessing, **script.augmentation(arguments))
+    validation = WholePhotos(splits[1], model.preprocessing)
+    return script.fit(arguments, model, MetricLearning(splits[1].is_query, arguments.miner), training, validation)
 
 
 if __name__ == "__main__":
-    script.run(script.parser(__doc__, Recipe(frozen_epochs=0, epochs=10, pool_lr=1e-3, sharpness=1.0)), main)
+    parser = script.parser(__doc__, Recipe(frozen_epochs=0, epochs=10, pool_lr=1e-3, sharpness=1.0))
+    parser.add_argument("--miner", type=float, metavar="MARGIN", help="learn from the hard pairs alone; 0.1 is usual")
+    script.run(script.add_full_run_options(parser, "gsv-cities"), main)

@@ -132,7 +132,7 @@ def test_a_damaged_checkpoint_is_named(damage, run, tmp_path):
     if damage in ("weights", "moments"):
         _zero(path, 0.3 if damage == "weights" else 0.99)
     else:
-        old, new = (rb"\"epoch\": 1", rb"\"epoch\": 0") if damage == "epoch" else (b"optimizer/0/", b"optimizer/_/")
+        old, new = (rb"\"epoch\": 1", rb"\"epoch\": 0") if damage == "epoch" else (b"optimizer/head", b"optimizer/tail")
         assert old in path.read_bytes()
         path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(ValueError, match=r"checkpoint.safetensors is damaged"):

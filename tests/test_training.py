@@ -1,5 +1,6 @@
 """The training loop, through the example scripts."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -10,14 +11,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import attn_vlad as av
 from attn_vlad.data.samples import Features
-from attn_vlad.training import Classification, MetricLearning, Recipe, loop, train
+from attn_vlad.training import Classification, Recipe, loop, script, train
 
 from .photos import frame, tiny_model, write_photos
 from .processes import torchrun
+from .test_datasets import write_video
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # A ViT, since batch statistics would differ between one process and two on a CPU.
@@ -76,6 +79,8 @@ def test_a_classifier_learns_logs_and_indexes_photos(classes, tmp_path):
     assert "top-1 94.12, top-5 100, skipped 1" in result.stdout  # 16 of 17.
     assert result.stderr.count("broken.png") == 1
     assert len(EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("top-1")) == 8
+    assert "training: 28 samples of 3 classes (0, 1, 2)" in result.stderr
+    assert av.load_model(tmp_path / "model").class_names == ["0", "1", "2"]
     index = av.Index.build(classes / "val", tmp_path / "index", tmp_path / "model")
     assert index.info()["vocabulary"] == "the model's own"
     assert index.search(classes / "train/2/0.png")[0].id.startswith("2/")
@@ -88,7 +93,9 @@ def test_a_classifier_learns_logs_and_indexes_photos(classes, tmp_path):
 @pytest.mark.parametrize("script", ["imagenet", "retrieval", "self_supervised"])
 def test_two_processes_match_one(script, classes, tmp_path):
     options = "--no-mixed-precision --backbone-lr 1e-4 --pool-lr 1e-3 --head-lr 1e-3 --reduce-dim 16"
-    options += " --objective mixed" * (script == "self_supervised")
+    options += {"imagenet": " --mixup 0.8 --cutmix 1 --accumulate 2", "self_supervised": " --objective mixed"}.get(
+        script, ""
+    )
     alone = python(*command(script, classes, tmp_path / "one", options))
     shared = torchrun(*command(script, classes, tmp_path / "two", options))
     assert shared.stdout.partition("model in")[0] == alone.stdout.partition("model in")[0]
@@ -99,7 +106,7 @@ def test_two_processes_match_one(script, classes, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(classes, tmp_path):
-    options = "--backbone test_resnet --checkpoint-minutes 0"
+    options = "--backbone test_resnet --checkpoint-minutes 0 --ema 0.9"
     python(*command("imagenet", classes, tmp_path / "whole", options))
     broken = command("imagenet", classes, tmp_path / "broken", options)
     # An epoch has four steps: within the frozen stage, between the stages, and within fine-tuning.
@@ -115,18 +122,6 @@ def test_retrieval_on_places(tmp_path):
             for number in range(4):
                 write_noisy(tmp_path / split / f"@{584000 + 100 * kind + number}.00@4476000.00@@.png", kind)
     assert "recall@1 100" in python(*command("retrieval", tmp_path, tmp_path / "run")).stdout
-
-
-def test_distance_decides_what_matches():
-    positions = torch.tensor([[0, 0], [5, 0], [20, 0], [100, 0], [104, 0]]).double() + 4.5e6
-    objective, descriptors = MetricLearning(), torch.nn.functional.normalize(torch.randn(5, 8))
-    objective._loss = lambda _, indices_tuple: [
-        sorted(zip(*(side.tolist() for side in indices_tuple[i : i + 2]), strict=True)) for i in (0, 2)
-    ]
-    matching, differing = objective.loss(descriptors, positions)
-    assert matching == [(0, 1), (1, 0), (3, 4), (4, 3)]
-    assert (0, 2) not in differing
-    assert (2, 3) in differing
 
 
 def test_ucf101_from_its_videos(data_folder, tmp_path):
@@ -160,6 +155,73 @@ def test_a_saved_model_is_fine_tuned_whole_or_as_a_backbone(classes, tmp_path, r
     torch.testing.assert_close(part.backbone.state_dict(), start.backbone.state_dict())
     with pytest.raises(SystemExit, match="--num-clusters does not go with --model"):
         run_here(*common, tmp_path / "wrong", "--model", tmp_path / "start", "--num-clusters", 3)
+
+
+def test_a_named_recipe_gives_defaults_and_evaluation_alone_repeats_its_metrics(classes, tmp_path, run_here):
+    options = "--recipe imagenet --backbone test_convnext --image-size 32 64 --epochs 2 --batch-size 9"
+    common = ("train_imagenet", "--data", classes, *options.split())
+    trained = run_here(*common, "-o", tmp_path / "run")
+    run = stored_run(tmp_path / "run")
+    assert (run["epochs"], run["accumulate"], run["frozen_epochs"], run["backbone_lr"]) == (2, 4, 0, 4e-3)
+    assert (run["sample shape"], run["augmentation"]["rand_augment"]) == ([3, 32, 64], 9)
+    evaluated = run_here(*common, "--evaluate", tmp_path / "run/model", "-o", tmp_path / "unused")
+    assert evaluated.split(", skipped")[0] == trained.split(", skipped")[0]
+    assert not (tmp_path / "unused").exists()
+    for name in "102":
+        write_photos(tmp_path / "other" / f"class {name}", range(5))
+    with pytest.raises(SystemExit, match=r"classes \(0, 1, 2\) are not the data's"):
+        run_here("train_imagenet", "--data", tmp_path / "other", "--evaluate", tmp_path / "run/model")
+
+
+@pytest.mark.parametrize("pool", ["ghost_vlad", av.GhostVLAD, av.GhostVLAD(16, 3)], ids=["name", "class", "instance"])
+def test_a_script_s_pool_is_a_name_a_class_or_an_instance(pool):
+    arguments = script.parser("", Recipe(), pool=pool, backbone="five_conv").parse_args(
+        ["--data", ".", "--no-pretrained"]
+    )
+    assert type(script.model(arguments, 2).pool) is av.GhostVLAD
+
+
+def stored_run(output):
+    with safe_open(output / "checkpoint.safetensors", "pt") as file:
+        return json.loads(file.metadata()["state"])["run"]
+
+
+@pytest.fixture
+def videos(tmp_path):
+    """Two classes of three videos, each of which is the test video of one split."""
+    names = [f"{kind}/{number}.avi" for kind in "AB" for number in "123"]
+    for name in names:
+        write_video(tmp_path / "data" / name, 20)
+    (tmp_path / "data/classInd.txt").write_text("1 A\n2 B")
+    for split in "123":
+        (tmp_path / f"data/trainlist0{split}.txt").write_text("\n".join(n for n in names if split not in n))
+        (tmp_path / f"data/testlist0{split}.txt").write_text("\n".join(n for n in names if split in n))
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ("--backbone r3d_18", [3, 16, 112, 112]),
+        ("--backbone r3d_18 --frames 4 --image-size 64", [3, 4, 64, 64]),
+        ("--backbone test_resnet", [3, 8, 224, 224]),
+        ("--recipe ucf101", [3, 16, 112, 112]),
+    ],
+)
+def test_a_video_network_keeps_its_own_size_and_frames(options, shape, videos, run_here, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(script, "train", lambda _, __, data, *rest: shapes.append(data.load(0, True)[0].shape) or {})
+    run_here("train_ucf101", "--data", videos, "-o", videos / "run", "--no-pretrained", *options.split())
+    assert shapes == [tuple(shape)]
+
+
+def test_three_splits_which_resume_at_the_size_that_they_began_with(videos, tmp_path, run_here):
+    options = "--backbone five_conv --no-pretrained --pool avg --epochs 1 --split all --test-clips 2"
+    common = ("train_ucf101", "--data", videos, "-o", tmp_path / "run", *options.split())
+    first = run_here(*common, "--frames", 2, "--image-size", 32)
+    assert "top-1 of split 3 50, mean top-1 50" in first  # All videos look the same.
+    assert len({stored_run(tmp_path / f"run/split{n}")["file names"] for n in "123"}) == 3
+    assert run_here(*common) == first
 
 
 def test_the_multi_scale_example(classes, tmp_path, run_here):

@@ -1,22 +1,25 @@
 """Labelled files as tensors for training. Augmentation draws from torch's global generator."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.transforms import v2
 
-from ..backbones import Preprocessing
-from .images import PhotoError, read_image
-from .splits import Labelled
+from ..backbones import Backbone, Preprocessing
+from .images import PhotoError, load_pixels, read_image
+from .labelled import Labelled
 from .videos import read_frames
 
 Item = tuple[Tensor, Tensor | None]
 """One input without its batch axis, and its frame mask [T] if it is a clip."""
+
+_PLACE_COLOUR = 0.4
 
 
 class Samples(Protocol):
@@ -29,18 +32,49 @@ class Samples(Protocol):
 
 
 class Images:
-    """uint8 pixels [C,H,W]: a random crop of at least `min_crop` of the area, mirrored half the time, or the centre."""
+    """uint8 pixels [C,H,W]: a random crop of at least `min_crop` of the area, or unaugmented the centre.
 
-    def __init__(self, data: Labelled, preprocessing: Preprocessing, min_crop: float = 0.35) -> None:
-        self.files, self.labels = data.files, data.labels
+    Args:
+        mirror: half of the crops. By default all but places are, since a mirrored place is another place.
+        colour: how far brightness, contrast and saturation vary, and hue by a quarter of it. By default only those of
+            places do.
+        rand_augment: the magnitude of torchvision's RandAugment, up to 30, or 0 for none.
+    """
+
+    def __init__(
+        self,
+        data: Labelled,
+        preprocessing: Preprocessing,
+        min_crop: float = 0.35,
+        *,
+        mirror: bool | None = None,
+        colour: float | None = None,
+        rand_augment: int = 0,
+    ) -> None:
+        self.files, self.labels, self.classes = data.files, data.labels, data.classes
+        if mirror is None:
+            mirror = not data.are_places
+        if colour is None:
+            colour = _PLACE_COLOUR if data.are_places else 0.0
+        if not (0 < min_crop <= 1 and 0 <= colour <= 1 and 0 <= rand_augment <= 30):
+            raise ValueError(
+                "expected min_crop in (0,1], colour in [0,1] and rand_augment in [0,30], "
+                f"got {min_crop}, {colour} and {rand_augment}"
+            )
+        self.augmentation = {"min_crop": min_crop, "mirror": mirror, "colour": colour, "rand_augment": rand_augment}
         size = preprocessing.size
         # Enough pixels for the smallest crop.
         self._decoding = preprocessing.resized([round(side / min_crop**0.5) for side in size])
         self._grey = len(preprocessing.mean) == 1
-        self._transforms: dict[bool, Any] = {
-            True: v2.Compose([v2.RandomResizedCrop(size, (min_crop, 1)), v2.RandomHorizontalFlip()]),
-            False: partial(_centre, size=list(size)),
-        }
+        aspect = size[1] / size[0]
+        steps = [v2.RandomResizedCrop(size, (min_crop, 1), (3 / 4 * aspect, 4 / 3 * aspect))]
+        if mirror:
+            steps.append(v2.RandomHorizontalFlip())
+        if rand_augment:
+            steps.append(v2.RandAugment(magnitude=rand_augment, interpolation=v2.InterpolationMode.BILINEAR))
+        if colour:
+            steps.append(v2.ColorJitter(colour, colour, colour, colour / 4))
+        self._transforms: dict[bool, Any] = {True: v2.Compose(steps), False: partial(_centre, size=list(size))}
 
     def __len__(self) -> int:
         return len(self.files)
@@ -50,10 +84,27 @@ class Images:
         return v2.functional.pil_to_tensor(image.convert("L") if self._grey else image), None
 
 
+class WholePhotos:
+    """For validation: uint8 pixels [C,H,W] of each whole photo, at the size at which an index takes it."""
+
+    def __init__(self, data: Labelled, preprocessing: Preprocessing) -> None:
+        self.files, self.labels, self._preprocessing = data.files, data.labels, preprocessing
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def load(self, index: int, augment: bool) -> Item:
+        if augment:
+            raise ValueError("whole photos differ in size, so they serve validation alone; train on Images")
+        pixels = load_pixels(self.files[index], self._preprocessing).values
+        return (pixels.round().clamp(0, 255).byte() if pixels.is_floating_point() else pixels), None
+
+
 class Clips(Images):
     """uint8 pixels [C,T,H,W] of `frames` frames of each video, all cropped alike. Short videos are masked.
 
-    The frames are spread over the video, unless they are to be `consecutive`.
+    The frames are spread over the video, unless they are to be `consecutive`. Validation averages its outputs over
+    `test_clips` clips of each video. `augmentation` has the keywords of `Images`.
     """
 
     def __init__(
@@ -63,12 +114,24 @@ class Clips(Images):
         frames: int,
         min_crop: float = 0.35,
         consecutive: bool = False,
+        *,
+        test_clips: int = 1,
+        **augmentation: Any,
     ) -> None:
-        super().__init__(data, preprocessing, min_crop)
-        self._frames, self._consecutive = frames, consecutive
+        super().__init__(data, preprocessing, min_crop, **augmentation)
+        if min(frames, test_clips) < 1:
+            raise ValueError(f"expected at least one frame and one test clip, got {frames} and {test_clips}")
+        self._frames, self._consecutive, self._test_clips, self._phase = frames, consecutive, test_clips, 0.5
+
+    def views(self) -> Iterator[Self]:
+        """A copy for each test clip. Their unaugmented clips lie evenly in time."""
+        for number in range(self._test_clips):
+            view = copy.copy(self)
+            view._phase = (number + 0.5) / self._test_clips
+            yield view
 
     def load(self, index: int, augment: bool) -> Item:
-        phase = float(torch.rand(())) if augment else 0.5
+        phase = float(torch.rand(())) if augment else self._phase
         clip = read_frames(self.files[index], self._frames, phase, self._consecutive)
         clip = self._transforms[augment](clip)
         clip = (v2.functional.rgb_to_grayscale(clip) if self._grey else clip).transpose(0, 1)
@@ -89,6 +152,10 @@ class Features:
         if index in self.absent:
             raise PhotoError
         return self.features[index], None if self.masks is None else self.masks[index]
+
+
+def default_frames(backbone: Backbone) -> int:
+    return backbone.example_frames if backbone.takes_clips else 8
 
 
 def each_readable(samples: Samples, most: int, generator: torch.Generator) -> Iterator[Item]:

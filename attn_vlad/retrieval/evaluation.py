@@ -13,6 +13,7 @@ from ..backbones import Preprocessing
 from ..data.folders import report_skipped
 from ..data.images import PhotoError, load_pixels
 from ..extras import require
+from ..recall import recall_at
 from . import diagnostics, truth
 from .index import Index
 from .searcher import SHORTLIST
@@ -122,11 +123,10 @@ def evaluate(
 
 def score(hits: Sequence[np.ndarray], counts: Sequence[int]) -> Scores:
     """From each query's 0-based ranks of right answers, and the number of right answers that exist for it."""
-    first = np.array([ranks[0] if len(ranks) else np.inf for ranks in hits])
     precisions = [
         (np.arange(1, len(ranks) + 1) / (ranks + 1)).sum() / min(count, DEPTH)
         for ranks, count in zip(hits, counts, strict=True)
         if count
     ]
-    recall = [100 * float((first < n).mean()) for n in range(1, RECALL_DEPTH + 1)]
+    recall = recall_at(range(1, RECALL_DEPTH + 1), hits)
     return Scores(recall, 100 * float(np.mean(precisions)), len(hits), len(hits) - len(precisions))

@@ -8,6 +8,7 @@ from .loop import train  # noqa: E402
 from .objectives import Classification, MetricLearning, Objective  # noqa: E402
 from .pretext import MixedRotations, Pretext, Rotation, RotationAndColour  # noqa: E402
 from .recipe import Recipe  # noqa: E402
+from .validation import evaluate  # noqa: E402
 
 __all__ = [
     "Classification",
@@ -18,5 +19,6 @@ __all__ = [
     "Recipe",
     "Rotation",
     "RotationAndColour",
+    "evaluate",
     "train",
 ]

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.data import DataLoader, Dataset
 
 from ..data.folders import report_skipped
@@ -21,6 +23,13 @@ class Batch(NamedTuple):
     mask: Tensor | None
     numbers: Tensor
     """Each sample's place in its data set, or -1 for filler, which stands in for padding and for broken files."""
+    sizes: Tensor | None = None
+    """Each image's height and width [B,2], on the CPU, if they differ and `x` is padded."""
+
+
+def create_accelerator() -> Accelerator:
+    """Precision is left to `Stage`: accelerate would fix it for the rest of the process."""
+    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
 
 
 def mix(*numbers: int) -> int:
@@ -60,8 +69,10 @@ class Loader:
     def load(self, batches: Sequence[Tensor], seed: int | None = None, shared: bool = True) -> Iterator[Batch]:
         """This process's share of each batch, or all of it unless `shared`; augmented if there is a `seed`."""
         rank, count = (self.accelerator.process_index, self.accelerator.num_processes) if shared else (0, 1)
+        # Not tensors: each would take a file descriptor on its way to a worker that is not forked.
         shares = [
-            torch.cat([batch, batch.new_full((-len(batch) % count,), -1)]).chunk(count)[rank] for batch in batches
+            np.split(np.pad(batch.numpy(), (0, -len(batch) % count), constant_values=-1), count)[rank]
+            for batch in batches
         ]
         device = self.accelerator.device
         loader = DataLoader(
@@ -71,22 +82,23 @@ class Loader:
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),
         )
-        for (x, mask, numbers), faults in loader:
+        for (x, mask, numbers, sizes), faults in loader:
             for fault in set(faults) - self.broken:
                 report_skipped(fault)
                 self.broken.add(fault)
-            yield Batch(x.to(device, non_blocking=True), None if mask is None else mask.to(device), numbers.to(device))
+            x, numbers = x.to(device, non_blocking=True), numbers.to(device, non_blocking=True)
+            yield Batch(x, None if mask is None else mask.to(device), numbers, sizes)
 
 
 class _Shares(Dataset):
-    def __init__(self, samples: Samples, shares: list[Tensor], seed: int | None, filler: Item) -> None:
+    def __init__(self, samples: Samples, shares: list[np.ndarray], seed: int | None, filler: Item) -> None:
         self._samples, self._shares, self._seed, self._filler = samples, shares, seed, filler
 
     def __len__(self) -> int:
         return len(self._shares)
 
     def __getitem__(self, place: int) -> tuple[Batch, list[str]]:
-        numbers, items, faults = self._shares[place].clone(), [], list[str]()
+        numbers, items, faults = torch.tensor(self._shares[place]), [], list[str]()
         for slot, number in enumerate(numbers.tolist()):
             if self._seed is not None:
                 torch.default_generator.manual_seed(mix(self._seed, number))
@@ -97,7 +109,12 @@ class _Shares(Dataset):
                 faults += error.args
                 numbers[slot] = -1
         inputs, masks = zip(*items, strict=True)
-        return Batch(torch.stack(inputs), None if masks[0] is None else torch.stack(masks), numbers), faults
+        sizes = None
+        if len({x.shape for x in inputs}) > 1:
+            sizes = torch.tensor([x.shape[-2:] for x in inputs])
+            height, width = sizes.amax(0).tolist()
+            inputs = tuple(pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2])) for x in inputs)
+        return Batch(torch.stack(inputs), None if masks[0] is None else torch.stack(masks), numbers, sizes), faults
 
 
 def _first_readable(samples: Samples) -> Item:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..data.samples import Features
+from ..data.samples import Features, WholePhotos
 from .batches import Loader
 from .reporting import Reporter
 from .stages import Stage
@@ -11,15 +11,19 @@ from .stages import Stage
 
 @torch.no_grad()
 def cached(loaders: list[Loader], stage: Stage, reporter: Reporter) -> list[Loader]:
-    """Loaders of the backbone's features if those fit in the recipe's `cache_gb`, else `loaders` themselves."""
+    """Loaders of the backbone's features if those fit in the recipe's `cache_gb`, else `loaders` themselves.
+
+    Whole photos differ in shape, and are never cached.
+    """
     if isinstance(loaders[0].samples, Features):
         return loaders
     stage.eval()
     probe = next(loaders[0].in_order(1))
     features, mask = stage.local_features(probe.x, probe.mask)
-    if features.nbytes * sum(len(loader.samples) for loader in loaders) > 1e9 * stage.recipe.cache_gb:
+    uniform = [loader for loader in loaders if not isinstance(loader.samples, WholePhotos)]
+    if features.nbytes * sum(len(loader.samples) for loader in uniform) > 1e9 * stage.recipe.cache_gb:
         return loaders
-    return [_cache(loader, stage, reporter, features, mask) for loader in loaders]
+    return [_cache(loader, stage, reporter, features, mask) if loader in uniform else loader for loader in loaders]
 
 
 def _cache(loader: Loader, stage: Stage, reporter: Reporter, like: Tensor, like_mask: Tensor | None) -> Loader:

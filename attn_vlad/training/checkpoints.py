@@ -2,10 +2,11 @@
 
 import json
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..files import replacing
@@ -14,19 +15,43 @@ from ..models.saving import config_text, model_config
 from ..models.tensor_files import check_version, read_safetensors, to_safetensors
 from .batches import Loader
 from .objectives import Objective
+from .rates import Rates
 from .recipe import Recipe
+from .upgrading import from_version_1
 
-FORMAT, VERSION = "attn_vlad.checkpoint", 1
+FORMAT, VERSION = "attn_vlad.checkpoint", 2
+CHECKPOINT = "checkpoint.safetensors"
+_MAY_CHANGE = ("workers", "checkpoint_minutes", "compile")
 
 
-class Checkpoint(NamedTuple):
-    epoch: int
+@dataclass
+class Progress:
+    """All of a run's state that is not tensors."""
+
+    run: dict[str, Any]
+    """From `run_settings`."""
+    rates: Rates
+    epoch: int = 0
     """Epochs finished, counted through both stages."""
-    step: int
-    """Steps finished in the next epoch."""
+    step: int = 0
+    """Batches finished in the next epoch."""
+    updates: int = 0
+    """The optimiser's steps, through both stages."""
+    scaler: dict[str, Any] | None = None
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The validation metrics before "training" and before "fine-tuning", where they were taken."""
+
+
+@dataclass
+class Checkpoint:
+    progress: Progress
     model: dict[str, Tensor]
-    optimizer: dict[int, dict[str, Tensor]]
-    scaler: dict[str, Any] | None
+    optimizer: dict[str, dict[str, Tensor]]
+    """By the parameter's name."""
+    average: dict[str, Tensor]
+    """The moving average of `model`, or empty."""
+    most_alike: Tensor | None
+    """See `MetricLearning.most_alike`."""
 
 
 def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Recipe) -> dict[str, Any]:
@@ -34,11 +59,13 @@ def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Rec
     samples = loader.samples
     labels = samples.labels[:, :2] if samples.labels.ndim == 2 else samples.labels  # The names hold the headings.
     names = [file.parts[-2:] for file in getattr(samples, "files", [])]
-    settings = {name: value for name, value in asdict(recipe).items() if name not in ("workers", "checkpoint_minutes")}
+    settings = {name: value for name, value in asdict(recipe).items() if name not in _MAY_CHANGE}
     settings |= {
         "model": model_config(model),
         "starting weights": model.backbone.origin,
         "objective": type(objective).__name__,
+        "miner": getattr(objective, "miner_margin", None),
+        "augmentation": getattr(samples, "augmentation", None),
         "labels": zlib.crc32(labels.numpy().tobytes()),
         "file names": zlib.crc32(ascii(names).encode()),
         "sample shape": loader.sample_shape,
@@ -46,18 +73,36 @@ def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Rec
     return json.loads(config_text(settings))
 
 
-def save_checkpoint(path: Path, checkpoint: Checkpoint, run: dict[str, Any]) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in checkpoint.model.items()}
-    for number, moments in checkpoint.optimizer.items():
-        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in moments.items()}
-    state = {"epoch": checkpoint.epoch, "step": checkpoint.step, "scaler": checkpoint.scaler, "run": run}
-    with replacing(path) as partial:
-        partial.write_bytes(
-            to_safetensors(tensors, {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)})
+def check_same_run(path: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    if difference := _difference(stored, current):
+        raise ValueError(
+            f"{path} is of a run with {difference}; repeat its settings to resume it, or choose another output folder"
         )
 
 
-def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
+def stored_sample_shape(path: Path) -> list[int] | None:
+    """Without reading the tensors. What is wrong with the file is left for `load_checkpoint` to say."""
+    try:
+        with safe_open(path, "pt") as file:
+            return json.loads(file.metadata()["state"])["run"]["sample shape"]
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in checkpoint.model.items()}
+    tensors |= {f"average/{name}": tensor for name, tensor in checkpoint.average.items()}
+    for parameter, moments in checkpoint.optimizer.items():
+        tensors |= {f"optimizer/{parameter}/{name}": tensor for name, tensor in moments.items()}
+    if checkpoint.most_alike is not None:
+        tensors["most_alike"] = checkpoint.most_alike
+    header = {"format": FORMAT, "version": str(VERSION), "state": json.dumps(asdict(checkpoint.progress))}
+    with replacing(path) as partial:
+        partial.write_bytes(to_safetensors(tensors, header))
+
+
+def load_checkpoint(path: Path, model: Model) -> Checkpoint:
+    """`model` is only read, for an older version's sake."""
     tensors, header = read_safetensors(path)
     if header.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by attn_vlad; choose another output folder")
@@ -65,25 +110,22 @@ def load_checkpoint(path: Path, run: dict[str, Any]) -> Checkpoint:
     check_version(path, int(version) if version.isdecimal() else version, VERSION)
     try:
         state = json.loads(header["state"])
-        checkpoint, difference = _unpacked(tensors, state), _difference(state["run"], run)
+        return _unpacked(*(from_version_1(tensors, state, model) if version == "1" else (tensors, state)))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
-    if difference:
-        raise ValueError(
-            f"{path} is of a run with {difference}; repeat its settings to resume it, or choose another output folder"
-        )
-    return checkpoint
 
 
 def _unpacked(tensors: dict[str, Tensor], state: dict[str, Any]) -> Checkpoint:
-    checkpoint = Checkpoint(state["epoch"], state["step"], {}, {}, state["scaler"])
+    rates = {name: (rate, decay) for name, (rate, decay) in state["rates"].items()}
+    progress = replace(Progress(**state), rates=rates, run=dict(state["run"]))
+    checkpoint = Checkpoint(progress, {}, {}, {}, tensors.pop("most_alike", None))
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")
-        if kind == "model":
-            checkpoint.model[name] = tensor
+        if kind == "optimizer":
+            parameter, _, name = name.rpartition("/")
+            checkpoint.optimizer.setdefault(parameter, {})[name] = tensor
         else:
-            number, _, name = name.partition("/")
-            checkpoint.optimizer.setdefault(int(number), {})[name] = tensor
+            {"model": checkpoint.model, "average": checkpoint.average}[kind][name] = tensor
     return checkpoint
 
 

@@ -12,12 +12,15 @@ from .recipe import Recipe
 _IMAGES, _CLIPS = 512, 128
 
 
+def has_new_head(model: Model) -> bool:
+    """Whether it has a head that was never given a centre."""
+    return model.head is not None and not model.head.centre.any()
+
+
 @torch.no_grad()
 def initialize(model: Model, loader: Loader, recipe: Recipe) -> None:
     """Fit the reduction, the vocabulary and the head's centre; under a new head alone, only its centre."""
-    has_new_head = model.head is not None and not model.head.centre.any()
-    has_new_pooling = model.needs_fitting
-    if not has_new_pooling and not has_new_head:
+    if not model.needs_fitting and not has_new_head(model):
         return
     order = torch.randperm(len(loader.samples), generator=torch.Generator().manual_seed(recipe.seed))
     order = order[: _CLIPS if loader.has_clips else _IMAGES]
@@ -26,7 +29,7 @@ def initialize(model: Model, loader: Loader, recipe: Recipe) -> None:
         features: Any = ((batch.x.float(), batch.mask) for batch in batches)
     else:
         features = fitting.each_local_features(model, ((model.preprocessing.normalize(b.x), b.mask) for b in batches))
-    if has_new_pooling:
+    if model.needs_fitting:
         fitting.fit_to_features(model, features, recipe.seed, recipe.sharpness)
     else:
         fitting.centre_head(model, features)

@@ -1,30 +1,47 @@
 """The one training loop: k-means initialisation, a frozen stage, then fine-tuning."""
 
+import logging
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import broadcast, gather_object
 from timm.layers import convert_sync_batchnorm
+from timm.utils import ModelEmaV3
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..data.samples import Features, Samples
 from ..files import PathLike
 from ..models import Model
-from .batches import Batch, Loader, mix
+from .batches import Batch, Loader, create_accelerator, mix
 from .caching import cached
-from .checkpoints import Checkpoint, load_checkpoint, run_settings, save_checkpoint
-from .initialization import initialize
-from .objectives import Objective
+from .checkpoints import (
+    CHECKPOINT,
+    Checkpoint,
+    Progress,
+    check_same_run,
+    load_checkpoint,
+    run_settings,
+    save_checkpoint,
+)
+from .initialization import has_new_head, initialize
+from .mixing import mixed
+from .objectives import Classification, MetricLearning, Objective
+from .optimizers import create_optimizer, moments, restore_moments
 from .pretext import Pretext
+from .rates import parameter_rates, set_rates, with_default_rates
 from .recipe import Recipe
 from .reporting import Reporter
-from .stages import Stage, precision, set_rates
+from .stages import Stage, precision
+from .validation import count_broken, each_result, predict, validate, views
 
-CHECKPOINT, MODEL = "checkpoint.safetensors", "model"
+MODEL = "model"
 _MAX_GRADIENT_NORM = 5.0
+_HEADLINES = ("top-1", "recall@1")
 
 
 def train(
@@ -40,11 +57,24 @@ def train(
     `output` receives a checkpoint, TensorBoard logs, and at the end the folder "model" for `load_model`. If it holds a
     checkpoint already, the run resumes from there and ends as it would have without the break.
     """
+    if isinstance(training, Features) and recipe.epochs:
+        raise ValueError(f"cached features cannot train the backbone: expected epochs=0, got {recipe.epochs}")
+    if isinstance(training, Features) and (isinstance(objective, Pretext) or recipe.mixes):
+        raise ValueError("self-supervision, mixup and CutMix alter pixels: expected images, got cached features")
+    if recipe.mixes and not isinstance(objective, Classification):
+        raise ValueError(f"mixup and CutMix are for classification, got the objective {type(objective).__name__}")
+    if isinstance(objective, Classification) and (classes := getattr(training, "classes", None)):
+        if len(classes) > model.num_classes:
+            raise ValueError(f"the data has {len(classes)} classes, and the model has {model.num_classes}")
+        model.class_names = list(classes) if len(classes) == model.num_classes else None
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     run = _Run(model, objective, training, validation, None if output is None else Path(output), recipe)
     try:
         return run.train()
     finally:
         run.reporter.close()
+        for parameter in trainable:
+            parameter.requires_grad_(True)
 
 
 class _Run:
@@ -57,161 +87,202 @@ class _Run:
         output: Path | None,
         recipe: Recipe,
     ) -> None:
-        if isinstance(training, Features) and recipe.epochs:
-            raise ValueError(f"cached features cannot train the backbone: expected epochs=0, got {recipe.epochs}")
-        if isinstance(training, Features) and isinstance(objective, Pretext):
-            raise ValueError("a self-supervised objective alters pixels: expected images, got cached features")
-        # Precision is left to `Stage`: accelerate would fix it for the rest of the process.
-        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+        self.accelerator = create_accelerator()
         device = self.accelerator.device
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision(recipe, device) == torch.float16)
-        self.model, self.objective, self.output, self.recipe = model.to(device), objective, output, recipe
-        self.loaders = [Loader(samples, self.accelerator, recipe.workers) for samples in (training, validation)]
-        self.trainable = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
-        self.settings = run_settings(model, objective, self.loaders[0], recipe)
-        self.resumed = self._resume()
+        self.model, self.objective, self.output = model.to(device), objective, output
+        self.loaders = [Loader(part, self.accelerator, recipe.workers) for part in (training, *views(validation))]
+        self.average: ModelEmaV3 | None = None
+        self.most_alike: Tensor | None = None
+        self.resumed = self._find_checkpoint()
+        self.recipe = with_default_rates(recipe, model, self.resumed.progress.run if self.resumed else {})
+        settings = {} if output is None else run_settings(model, objective, self.loaders[0], self.recipe)
+        if self.resumed is None:
+            self.progress = Progress(settings, parameter_rates(model, self.recipe))
+        else:
+            self._resume(self.resumed, settings)
         self.reporter = Reporter(output if self.accelerator.is_main_process else None)
 
     def train(self) -> dict[str, float]:
         recipe, metrics = self.recipe, None
         if self.resumed is None:
-            if self.accelerator.is_main_process:
-                self.reporter.say("initialising from the training data")
-                initialize(self.model, self.loaders[0], recipe)
-            broadcast(list(self.model.state_dict().values()))
-            if self.output is not None and self.model.head is None:
-                self._report(0, self._validate(Stage(self.model, recipe, True), self.loaders[1]))
-        first = 0 if self.resumed is None else self.resumed.epoch
-        for frozen, epochs in (
-            (True, range(recipe.frozen_epochs)),
-            (False, range(recipe.frozen_epochs, recipe.frozen_epochs + recipe.epochs)),
-        ):
-            if epochs and first < epochs.stop:
-                metrics = self._stage(frozen, epochs, max(first, epochs.start))
-        if metrics is None:
-            metrics = self._validate(Stage(self.model, recipe, True), self.loaders[1])
-        if self.output is not None and self.accelerator.is_main_process:
-            self.model.save_pretrained(self.output / MODEL)
+            self._begin()
+        if isinstance(self.objective, MetricLearning):
+            self._mine(self.objective)
+        if recipe.ema:
+            self.average = ModelEmaV3(self.model, recipe.ema, use_warmup=True)
+            if self.resumed is not None:
+                self.average.module.load_state_dict(self.resumed.average)
+        self.reporter.say("learning rates: " + ", ".join(f"{n} {v:g}" for n, v in vars(recipe).items() if "_lr" in n))
+        if self.progress.epoch < recipe.frozen_epochs:
+            metrics = self._stage(True, range(recipe.frozen_epochs))
+        if self.progress.epoch < recipe.frozen_epochs + recipe.epochs:
+            if recipe.frozen_epochs and (self.progress.epoch, self.progress.step) == (recipe.frozen_epochs, 0):
+                self.progress.scores["fine-tuning"] = metrics or self._validate(self.loaders[1:])
+            metrics = self._stage(False, range(recipe.frozen_epochs, recipe.frozen_epochs + recipe.epochs))
+        metrics = metrics or self._validate(self.loaders[1:])
+        if self.average is not None:
+            self.model.load_state_dict(self.average.module.state_dict())
+        if self.accelerator.is_main_process:
+            self._warn_of_harm(metrics)
+            if self.output is not None:
+                self.model.save_pretrained(self.output / MODEL)
         self.accelerator.wait_for_everyone()
         self.model.eval()
-        return metrics | {
-            "skipped": len(set(gather_object([fault for loader in self.loaders for fault in loader.broken])))
-        }
+        return metrics | {"skipped": count_broken(self.loaders)}
 
-    def _resume(self) -> Checkpoint | None:
+    def _find_checkpoint(self) -> Checkpoint | None:
         """Only the first process needs to see the output folder."""
         found = None
         if self.output is not None and self.accelerator.is_main_process:
             if (self.output / CHECKPOINT).exists():
-                found = load_checkpoint(self.output / CHECKPOINT, self.settings)
+                found = load_checkpoint(self.output / CHECKPOINT, self.model)
             elif (self.output / MODEL).exists():
                 raise FileExistsError(f"{self.output / MODEL} would be overwritten; choose another output folder")
             self.output.mkdir(parents=True, exist_ok=True)
-        if (checkpoint := gather_object([found])[0]) is not None:
-            try:
-                self.model.load_state_dict(checkpoint.model)
-            except RuntimeError as error:
-                raise ValueError(f"{CHECKPOINT} in {self.output} does not fit the model: {error}") from error
-        return checkpoint
+        return gather_object([found])[0]
 
-    def _stage(self, frozen: bool, epochs: range, first: int) -> dict[str, float]:
-        accelerator, recipe = self.accelerator, self.recipe
-        for parameter in self.trainable:
-            parameter.requires_grad_(not frozen)
+    def _resume(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+        path = Path(self.output or "") / CHECKPOINT
+        check_same_run(path, checkpoint.progress.run, settings)
+        try:
+            self.model.load_state_dict(checkpoint.model)
+        except RuntimeError as error:
+            raise ValueError(f"{path} does not fit the model: {error}") from error
+        self.progress, self.most_alike = checkpoint.progress, checkpoint.most_alike
+        self.progress.run = settings
+        if self.progress.scaler:
+            self.scaler.load_state_dict(self.progress.scaler)
+
+    def _begin(self) -> None:
+        would_guess = has_new_head(self.model)
+        if self.accelerator.is_main_process:
+            self.reporter.say("initialising from the training data")
+            initialize(self.model, self.loaders[0], self.recipe)
+        broadcast(list(self.model.state_dict().values()))
+        if not would_guess:
+            self.progress.scores["training"] = self._validate(self.loaders[1:])
+            self._report(0, self.progress.scores["training"])
+
+    def _mine(self, objective: MetricLearning) -> None:
+        """Once in a run, so that a resumed epoch has the same batches."""
+        loader = self.loaders[0]
+        if self.most_alike is None and objective.lacks_headings(loader.samples.labels):
+            self.reporter.say("headings are missing: matching each photo with the most similar one nearby")
+            results = each_result(Stage(self.model, self.recipe, True), objective, loader)
+            described = ((outputs, numbers) for outputs, _, numbers in results)
+            self.most_alike = objective.find_most_alike(described, loader.samples.labels, self.model.out_features)
+        objective.most_alike = self.most_alike
+
+    def _stage(self, frozen: bool, epochs: range) -> dict[str, float]:
+        accelerator, recipe, progress = self.accelerator, self.recipe, self.progress
+        roles = self.model.parameter_roles()
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name in progress.rates and not (frozen and roles[name] == "backbone"))
         if not frozen and not recipe.freeze_batch_norm and accelerator.num_processes > 1 and torch.cuda.is_available():
             convert_sync_batchnorm(self.model)  # torch's own would drop the activation that timm fuses into a norm.
         stage = Stage(self.model, recipe, frozen)
         may_cache = frozen and not isinstance(self.objective, Pretext)
-        training, validation = cached(self.loaders, stage, self.reporter) if may_cache else self.loaders
-        optimizer, skip = stage.optimizer(), 0
-        if self.resumed is not None and self.resumed.epoch == first and (first > epochs.start or self.resumed.step):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": self.resumed.optimizer})
-            skip = self.resumed.step
-        if self.resumed is not None and self.resumed.scaler:
-            self.scaler.load_state_dict(self.resumed.scaler)
+        training, *validation = cached(self.loaders, stage, self.reporter) if may_cache else self.loaders
+        optimizer = create_optimizer(self.model, progress.rates)
+        if self.resumed is not None and (progress.epoch, progress.step) > (epochs.start, 0):
+            restore_moments(optimizer, self.model, self.resumed.optimizer)
         self.resumed = None
         prepared = accelerator.prepare(stage)
+        if recipe.compile:
+            prepared = torch.compile(prepared)
 
-        for epoch in range(first, epochs.stop):
+        while progress.epoch < epochs.stop:
             started = time.monotonic()
-            measured = self._epoch(prepared.train(), optimizer, training, epoch, epochs, skip)
-            skip = 0
-            self._save(optimizer, epoch + 1, 0)
-            if self.output is not None or epoch + 1 == epochs.stop:
-                metrics = self._validate(stage, validation)
-                self._report(epoch + 1, measured | metrics | {"seconds": time.monotonic() - started})
-        for parameter in self.trainable:
-            parameter.requires_grad_(True)
+            measured = self._epoch(prepared.train(), optimizer, training, epochs)
+            progress.epoch, progress.step = progress.epoch + 1, 0
+            self._save(optimizer)
+            if self.output is not None or progress.epoch == epochs.stop:
+                metrics = self._validate(validation)
+                self._report(progress.epoch, measured | metrics | {"seconds": time.monotonic() - started})
         if accelerator.num_processes > 1:
             accelerator.free_memory()  # Or this stage's DDP hooks would outlive it.
         return metrics
+
+    def _epoch(self, prepared: nn.Module, optimizer: Optimizer, loader: Loader, epochs: range) -> dict[str, float]:
+        accelerator, recipe, progress = self.accelerator, self.recipe, self.progress
+        seed = mix(recipe.seed, progress.epoch)
+        batches = self.objective.batches(loader.samples.labels, recipe.batch_size, torch.Generator().manual_seed(seed))
+        # The release that wrote the checkpoint may have formed more batches.
+        skip, steps = min(progress.step, len(batches) - 1), -(-len(batches) // recipe.accumulate)
+        total = torch.zeros((), device=accelerator.device)
+        started = saved = ready = time.monotonic()
+        waited = 0.0
+        loaded = loader.load(batches[skip:], seed)
+        for number, batch in enumerate(
+            self.reporter.track(loaded, len(batches) - skip, f"epoch {progress.epoch + 1}"), skip
+        ):
+            waited += time.monotonic() - ready
+            step = number // recipe.accumulate
+            together = range(len(batches))[step * recipe.accumulate : (step + 1) * recipe.accumulate]
+            torch.manual_seed(mix(seed, number, accelerator.process_index))  # For dropout.
+            with nullcontext() if number == together[-1] else accelerator.no_sync(prepared):
+                loss = self._loss(prepared, loader, batch, mix(seed, number))
+                # Each process holds one part of the gradient, and DDP averages where it should add.
+                self.scaler.scale(loss * accelerator.num_processes / len(together)).backward()
+            total += loss.detach()
+            if number == together[-1]:
+                set_rates(optimizer, (progress.epoch - epochs.start) * steps + step, len(epochs) * steps)
+                self._update(optimizer)
+                progress.step = number + 1
+                if time.monotonic() - saved > 60 * recipe.checkpoint_minutes and progress.step < len(batches):
+                    self._save(optimizer)
+                    saved = time.monotonic()
+            ready = time.monotonic()
+        if not total.isfinite():
+            raise FloatingPointError(f"the loss is not finite in epoch {progress.epoch + 1}; lower the learning rates")
+        return {
+            "loss": float(total) / (len(batches) - skip),
+            "share of time loading": waited / (time.monotonic() - started),
+        }
+
+    def _loss(self, module: nn.Module, loader: Loader, batch: Batch, seed: int) -> Tensor:
+        shares = None
+        if self.recipe.mixes and not isinstance(loader.samples, Features):
+            labels = loader.labels[loader.gather(batch.numbers, batch)[1]]
+            change = partial(mixed, labels=labels, classes=self.model.num_classes, recipe=self.recipe, seed=seed)
+            batch, shares = loader.alter(batch, change)
+        outputs, targets, _ = predict(module, self.objective, loader, batch, seed)
+        return self.objective.loss(outputs, targets if shares is None else shares) if len(targets) else outputs.sum()
+
+    def _update(self, optimizer: Optimizer) -> None:
+        self.scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM)
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        optimizer.zero_grad()
+        self.progress.updates += 1
+        if self.average is not None:
+            self.average.update(self.model, self.progress.updates)
+
+    def _validate(self, loaders: list[Loader]) -> dict[str, float]:
+        model = self.model if self.average is None else self.average.module
+        return validate(Stage(model, self.recipe, True), self.objective, loaders)
 
     def _report(self, epoch: int, values: dict[str, float]) -> None:
         self.reporter.record(epoch, values)
         figures = ", ".join(f"{name} {value:.2f}" for name, value in values.items())
         self.reporter.say(f"epoch {epoch}/{self.recipe.frozen_epochs + self.recipe.epochs}: {figures}")
 
-    def _epoch(
-        self,
-        prepared: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        loader: Loader,
-        epoch: int,
-        epochs: range,
-        skip: int,
-    ) -> dict[str, float]:
-        accelerator, labels, seed = self.accelerator, loader.samples.labels, mix(self.recipe.seed, epoch)
-        batches = self.objective.batches(labels, self.recipe.batch_size, torch.Generator().manual_seed(seed))
-        total = torch.zeros((), device=accelerator.device)
-        started = saved = ready = time.monotonic()
-        waited = 0.0
-        steps = self.reporter.track(loader.load(batches[skip:], seed), len(batches) - skip, f"epoch {epoch + 1}")
-        for step, batch in enumerate(steps, skip):
-            waited += time.monotonic() - ready
-            torch.manual_seed(mix(seed, step, accelerator.process_index))  # For dropout.
-            set_rates(optimizer, (epoch - epochs.start) * len(batches) + step, len(epochs) * len(batches))
-            outputs, targets, _ = self._predict(prepared, loader, batch, mix(seed, step))
-            loss = self.objective.loss(outputs, targets) if len(targets) else outputs.sum()
-            # Each process holds one part of the gradient, and DDP averages where it should add.
-            self.scaler.scale(loss * accelerator.num_processes).backward()
-            self.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(prepared.parameters(), _MAX_GRADIENT_NORM)
-            self.scaler.step(optimizer)
-            self.scaler.update()
-            optimizer.zero_grad()
-            total += loss.detach()
-            if (ready := time.monotonic()) - saved > 60 * self.recipe.checkpoint_minutes and step + 1 < len(batches):
-                self._save(optimizer, epoch, step + 1)
-                saved = ready = time.monotonic()
-        if not total.isfinite():
-            raise FloatingPointError(f"the loss is not finite in epoch {epoch + 1}; lower the learning rates")
-        return {
-            "loss": float(total) / (len(batches) - skip),
-            "share of time loading": waited / (time.monotonic() - started),
-        }
+    def _warn_of_harm(self, metrics: dict[str, float]) -> None:
+        for what, before in self.progress.scores.items():
+            for name in _HEADLINES:
+                if name in metrics and metrics[name] < before[name]:
+                    logging.getLogger("attn_vlad").warning(
+                        f"{what} made the model worse: {name} fell from {before[name]:.2f} to {metrics[name]:.2f}. "
+                        "Try lower learning rates, or fewer of the backbone's blocks"
+                    )
 
-    def _predict(self, module: nn.Module, loader: Loader, batch: Batch, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs, targets and sample numbers of the whole batch, from all processes."""
-        targets = None
-        if isinstance(self.objective, Pretext):
-            pose = partial(self.objective.pose, generator=torch.Generator().manual_seed(seed))
-            batch, targets = loader.alter(batch, pose)
-        outputs, numbers = loader.gather(module(batch.x, batch.mask).float(), batch)
-        return outputs, loader.labels[numbers] if targets is None else targets, numbers
-
-    @torch.no_grad()
-    def _validate(self, stage: Stage, loader: Loader) -> dict[str, float]:
-        stage.eval()
-        results = [
-            [part.cpu() for part in self._predict(stage, loader, batch, step)]
-            for step, batch in enumerate(loader.in_order(self.recipe.batch_size))
-        ]
-        return self.objective.metrics(*map(torch.cat, zip(*results, strict=True)))
-
-    def _save(self, optimizer: torch.optim.Optimizer, epoch: int, step: int) -> None:
+    def _save(self, optimizer: Optimizer) -> None:
         if self.output is not None and self.accelerator.is_main_process:
-            weights, scaler = self.model.state_dict(), self.scaler.state_dict() or None
             if not all(tensor.isfinite().all() for tensor in self.model.parameters()):
                 raise FloatingPointError("the weights are no longer finite; the last checkpoint is kept")
-            state = Checkpoint(epoch, step, weights, optimizer.state_dict()["state"], scaler)
-            save_checkpoint(self.output / CHECKPOINT, state, self.settings)
+            self.progress.scaler = self.scaler.state_dict() or None
+            average = {} if self.average is None else self.average.module.state_dict()
+            state = self.model.state_dict(), moments(optimizer, self.model), average, self.most_alike
+            save_checkpoint(self.output / CHECKPOINT, Checkpoint(self.progress, *state))

@@ -1,18 +1,22 @@
 """What the training loop minimises and reports."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ..data.places import FAR
 from ..extras import require
-from ..layers.devices import off_mps
+from ..recall import recall_at
+from . import matches
 
 
 class Objective(Protocol):
     def batches(self, labels: Tensor, size: int, generator: torch.Generator) -> list[Tensor]:
-        """One epoch's batches of sample numbers. Their count must not depend on `generator`."""
+        """One epoch's batches of sample numbers."""
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Over one whole batch, gathered from all processes."""
@@ -40,34 +44,41 @@ class Classification:
 class MetricLearning:
     """The multi-similarity loss of pytorch-metric-learning on descriptors, with recall@1 and recall@5 in percent.
 
-    Labels are classes [n], or positions [n,2] in metres. Places match within 10 m and differ beyond 25 m, and recall
-    accepts 25 m. `is_query` [n] splits the validation set into queries and database; without it, each sample is
-    searched for among all the others.
+    Labels are classes [n], positions [n,2] in metres, or those and headings [n,3] in degrees. Places match within 10 m
+    and 40°, and differ beyond 25 m. Where a heading is missing, only the most similar photo within 10 m matches.
+    Recall accepts 25 m. `is_query` [n] splits the validation set into queries and database; without it, each sample
+    is searched for among all the others. With a `miner_margin`, the loss takes only the pairs of classes that the
+    multi-similarity miner finds hard.
     """
 
-    _GROUP, _NEAR, _FAR = 4, 10.0, 25.0
-
-    def __init__(self, is_query: Tensor | None = None) -> None:
-        self._is_query = is_query
+    def __init__(self, is_query: Tensor | None = None, miner_margin: float | None = None) -> None:
+        self._is_query, self.miner_margin = is_query, miner_margin
         self._loss = require("pytorch_metric_learning.losses", "train").MultiSimilarityLoss()
+        self.most_alike: Tensor | None = None
+        """From `find_most_alike`. The training loop sets it."""
+
+    def lacks_headings(self, labels: Tensor) -> bool:
+        return bool(matches.headings(labels).isnan().any())
+
+    def find_most_alike(self, described: Iterable[tuple[Tensor, Tensor]], labels: Tensor, width: int) -> Tensor:
+        """Each sample's match [n] where headings are missing, from batches of descriptors and their sample numbers."""
+        descriptors = torch.empty(len(labels), width, dtype=torch.float16)
+        readable = torch.zeros(len(labels), dtype=torch.bool)
+        for values, numbers in described:
+            descriptors[numbers], readable[numbers] = values.half(), True
+        return matches.most_alike_views(descriptors, readable, labels)
 
     def batches(self, labels: Tensor, size: int, generator: torch.Generator) -> list[Tensor]:
-        """Groups of a random sample and three of its matches, so that each batch has pairs to learn from."""
-        points = self._points(labels).numpy()
-        tree = require("scipy.spatial", "train").cKDTree(points)
-        groups = []
-        for anchor in torch.randperm(len(labels), generator=generator)[: -(-len(labels) // self._GROUP)].tolist():
-            others = torch.tensor(tree.query_ball_point(points[anchor], self._NEAR, return_sorted=True))
-            others = others[others != anchor]
-            chosen = others[torch.randperm(len(others), generator=generator)[: self._GROUP - 1]]
-            groups.append(torch.cat([torch.tensor([anchor]), chosen]))
-        step = max(2, size // self._GROUP)
-        return [torch.cat(groups[start : start + step]).unique() for start in range(0, len(groups), step)]
+        if self.miner_margin is not None and labels.ndim == 2:
+            raise ValueError("the miner needs classes, or GSV-Cities' places; got positions")
+        return matches.covering_batches(labels, size, generator, self.most_alike)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        distances = self._distances(labels, labels)
-        matching = (distances <= self._NEAR).fill_diagonal_(False)
-        pairs = (*matching.nonzero(as_tuple=True), *(distances > self._FAR).nonzero(as_tuple=True))
+        if self.miner_margin is not None:
+            miner = require("pytorch_metric_learning.miners", "train").MultiSimilarityMiner(self.miner_margin)
+            return self._loss(outputs, indices_tuple=miner(outputs, labels))
+        matching, differing = matches.pairs(outputs, labels)
+        pairs = (*matching.nonzero(as_tuple=True), *differing.nonzero(as_tuple=True))
         return self._loss(outputs, indices_tuple=tuple(places.to(outputs.device) for places in pairs))
 
     def metrics(self, outputs: Tensor, labels: Tensor, numbers: Tensor) -> dict[str, float]:
@@ -76,20 +87,12 @@ class MetricLearning:
         queries, database = (
             (everything, everything) if is_query is None else (everything[is_query], everything[~is_query])
         )
-        hits, candidates, points = [], outputs[database].T, self._points(labels)
+        hits, candidates, points = [], outputs[database].T, matches.points(labels)
         for block in queries.split(256):
             cosines = (outputs[block] @ candidates).masked_fill_(block[:, None] == database, -2)
             best = database[cosines.topk(min(5, len(database) - (is_query is None))).indices]
-            hits.append((points[best] - points[block, None]).norm(dim=2) <= self._FAR)
+            hits.append((points[best] - points[block, None]).norm(dim=2) <= FAR)
         return _hit_rates("recall@", torch.cat(hits))
-
-    def _points(self, labels: Tensor) -> Tensor:
-        """Classes become places that lie far apart."""
-        labels = off_mps(labels)
-        return labels[:, :2] if labels.ndim == 2 else labels[:, None].double() * 10 * self._FAR
-
-    def _distances(self, first: Tensor, second: Tensor) -> Tensor:
-        return (self._points(first)[:, None] - self._points(second)).norm(dim=2)
 
 
 def shuffled_batches(count: int, size: int, generator: torch.Generator) -> list[Tensor]:
@@ -98,4 +101,6 @@ def shuffled_batches(count: int, size: int, generator: torch.Generator) -> list[
 
 
 def _hit_rates(prefix: str, hits: Tensor) -> dict[str, float]:
-    return {f"{prefix}{n}": 100 * float(hits[:, :n].any(1).double().mean()) for n in (1, 5)}
+    depths = (1, 5)
+    rates = recall_at(depths, map(np.flatnonzero, hits.cpu().numpy()))
+    return {f"{prefix}{depth}": rate for depth, rate in zip(depths, rates, strict=True)}

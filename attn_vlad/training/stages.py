@@ -1,6 +1,5 @@
-"""One stage of a run: which parts train, in which mode and at which rates."""
+"""The model as one stage of a run computes it: in which mode and which precision."""
 
-import math
 from typing import Self
 
 import torch
@@ -9,8 +8,6 @@ from torch import Tensor, nn
 from ..models import Model
 from ..ops import has_bfloat16
 from .recipe import Recipe
-
-_WARM_UP = 0.05
 
 
 class Stage(nn.Module):
@@ -45,23 +42,6 @@ class Stage(nn.Module):
                     part.eval()
         return self
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                part = name.partition(".")[0]
-                decay = self.recipe.weight_decay * (parameter.ndim > 1 and part in ("backbone", "head"))
-                groups.setdefault((self._rate(name), decay), []).append(parameter)
-        if not groups:
-            raise ValueError("this stage has nothing to train; with average pooling and no head, set frozen_epochs=0")
-        return torch.optim.AdamW(
-            [
-                {"params": params, "lr": rate, "peak_lr": rate, "weight_decay": decay}
-                for (rate, decay), params in groups.items()
-            ],
-            fused=True,
-        )
-
     def _in_working_dtype(self, features: Tensor) -> Tensor:
         """Under CUDA's autocast a last LayerNorm returns float32, which would double the pool's work."""
         return features.to(precision(self.recipe, features.device) or torch.float32)
@@ -70,23 +50,9 @@ class Stage(nn.Module):
         dtype = precision(self.recipe, device)
         return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
-    def _rate(self, name: str) -> float:
-        if name.startswith(("backbone.", "whitening.")):
-            return self.recipe.backbone_lr
-        if name.startswith(("pool.spatial.", "pool.channel.", "pool.branches.")):
-            return self.recipe.gate_lr
-        return self.recipe.pool_lr if name.startswith(("pool.", "reduce.")) else self.recipe.head_lr
-
 
 def precision(recipe: Recipe, device: torch.device) -> torch.dtype | None:
     """The dtype for autocast, or None for float32 throughout."""
     if not recipe.mixed_precision:
         return None
     return torch.bfloat16 if has_bfloat16(device) else torch.float16 if device.type == "cuda" else None
-
-
-def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:
-    """The schedule is a function of the step alone, so a checkpoint need not hold it."""
-    factor = min(1, (step + 1) / (_WARM_UP * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor

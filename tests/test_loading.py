@@ -1,0 +1,131 @@
+"""From files to batches: augmentation, validation views and workers."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import attn_vlad as av
+from attn_vlad.data.samples import Clips, Images, WholePhotos
+from attn_vlad.data.splits import Labelled
+from attn_vlad.training import Classification, Recipe, evaluate, train
+from attn_vlad.training.batches import Loader, create_accelerator
+
+from .photos import frame, tiny_model
+from .test_datasets import write_video
+
+RULE = av.Preprocessing((0,) * 3, (1,) * 3, (32, 32))
+
+
+@pytest.fixture
+def ramp(tmp_path):
+    """Red rises to the right, green downwards, and blue is 128."""
+    right, down = np.meshgrid(np.arange(256), np.arange(256))
+    Image.fromarray(np.dstack([right, down, 0 * right + 128]).astype(np.uint8)).save(tmp_path / "ramp.png")
+    return Labelled([tmp_path / "ramp.png"] * 4, torch.arange(4), list("abcd"))
+
+
+def draws(samples, count=100):
+    return torch.stack([samples.load(0, True)[0] for _ in range(count)]).float()
+
+
+def spans(pixels):
+    """The signed share of the photo's width and height that each crop of the ramp covers."""
+    scale = 32 / 31 / 256
+    return (pixels[:, 0, 0, -1] - pixels[:, 0, 0, 0]) * scale, (pixels[:, 1, -1, 0] - pixels[:, 1, 0, 0]) * scale
+
+
+def test_objects_are_cropped_and_mirrored_and_keep_their_colours(ramp):
+    widths, heights = spans(pixels := draws(Images(ramp, RULE)))
+    assert 30 < (widths < 0).sum() < 70
+    assert (heights > 0).all()
+    areas = widths.abs() * heights
+    assert 0.33 < areas.min() < 0.42 < 0.85 < areas.max()
+    assert (pixels[:, 2] == 128).all()
+
+
+def test_places_are_never_mirrored_and_vary_in_colour(ramp):
+    places = replace(ramp, are_places=True)
+    assert (spans(draws(Images(places, RULE, colour=0)))[0] > 0).all()
+    assert draws(Images(places, RULE))[:, 2].mean((1, 2)).std() > 15
+
+
+def test_rand_augment_changes_more_than_the_crop(ramp):
+    assert (draws(Images(ramp, RULE, rand_augment=9))[:, 2] != 128).flatten(1).any(1).sum() > 50
+
+
+def test_an_oblong_crop_is_not_squeezed(ramp):
+    pixels = draws(Images(ramp, RULE.resized((32, 64)), 0.1, mirror=False))
+    widths, heights = spans(pixels)
+    assert pixels.shape[2:] == (32, 64)
+    assert 1.4 < (widths / heights).min() < (widths / heights).max() < 2.8
+
+
+def test_a_classifier_is_validated_on_the_centre(ramp):
+    pixels = Images(ramp, RULE).load(0, False)[0][None].float()
+    assert [float(span) for span in spans(pixels)] == pytest.approx([0.875, 0.875], abs=0.02)
+    assert float(pixels.mean()) == pytest.approx(128, abs=3)
+
+
+def test_augmentation_differs_by_sample_and_epoch_but_not_by_batch(ramp):
+    loader = Loader(Images(ramp, RULE), create_accelerator(), 0)
+
+    def load(size, seed):
+        return torch.cat([batch.x for batch in loader.load(torch.arange(4).split(size), seed)])
+
+    assert torch.equal(load(4, 0), load(3, 0))
+    assert len(torch.cat([load(4, 0), load(4, 1)]).unique(dim=0)) == 8
+
+
+class Recording(Classification):
+    def metrics(self, outputs, labels, numbers):
+        self.outputs, self.labels = outputs, labels
+        return {}
+
+
+def test_retrieval_is_validated_on_the_descriptors_that_an_index_would_hold(tmp_path):
+    files = [tmp_path / f"{number}.png" for number in range(7)]
+    for number, size in enumerate([(128, 72), (72, 128), (90, 90), (128, 72), (72, 128), (128, 72)]):
+        Image.fromarray(frame(number, size)).save(files[number])
+    files[6].touch()
+    model, data = tiny_model(image_size=48), Labelled(files[::-1], torch.arange(7), [])
+    training, whole = Images(data, model.preprocessing), WholePhotos(data, model.preprocessing)
+    recipe, objective = Recipe(1, 0, 5, mixed_precision=False), Recording()
+    assert train(model, objective, training, whole, None, recipe) == {"skipped": 1}
+    expected = torch.cat([model(av.read_photo(file, model.preprocessing)) for file in data.files[1:]])
+    torch.testing.assert_close(objective.outputs, expected, atol=1e-5, rtol=0)
+    assert objective.labels.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_test_clips_lie_evenly_in_time_and_their_logits_are_averaged(tmp_path):
+    model = tiny_model(pool="avg", num_classes=2, image_size=32)
+    data = Labelled([write_video(tmp_path / "a.avi", 60)], torch.zeros(1).long(), [])
+    clips = Clips(data, model.preprocessing, 2, test_clips=3)
+    pixels = torch.stack([view.load(0, False)[0] for view in clips.views()])
+    numbers = pixels[:, 0].float().mean((2, 3)) / 4
+    torch.testing.assert_close(numbers, torch.tensor([[5.0, 35], [15, 45], [25, 55]]), atol=1.5, rtol=0)
+    evaluate(model, objective := Recording(), clips, Recipe(mixed_precision=False))
+    torch.testing.assert_close(objective.outputs[0], model(model.preprocessing.normalize(pixels)).mean(0))
+
+
+FORKSERVER = """
+import multiprocessing, torch
+from attn_vlad.data.samples import Features
+from attn_vlad.training.batches import Loader, create_accelerator
+multiprocessing.set_start_method("forkserver")
+loader = Loader(Features(torch.arange(600.0)[:, None], None, torch.zeros(600)), create_accelerator(), 1)
+loader._workers = 1
+print(sum(int(batch.x.sum()) for batch in loader.in_order(2)))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no forkserver")
+def test_workers_start_by_forkserver_for_an_epoch_of_many_batches():
+    root = Path(__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", FORKSERVER], cwd=root, capture_output=True, text=True)
+    assert result.stdout.split() == [str(sum(range(600)))], result.stderr
