@@ -9,7 +9,7 @@ import typer
 
 from ..text import printable, to_json
 from . import targets
-from .output import print_matches, print_scores, print_summary, progress_bar, say
+from .output import print_guesses, print_matches, print_scores, print_summary, progress_bar, say
 
 if TYPE_CHECKING:
     from ..retrieval import Index
@@ -215,6 +215,38 @@ def info(index: IndexPath, as_json: Json = False) -> None:
     """Describe an index."""
     facts = _open(index, "cpu").info()
     print(to_json(facts) if as_json else "\n".join(f"{name:16} {printable(value)}" for name, value in facts.items()))
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(help="A trained classifier's folder, such as run/model.")],
+    files: Annotated[list[Path], typer.Argument(help="Photos and videos, or folders of them.")],
+    k: Annotated[int, typer.Option("-k", min=1, help="Classes for each file.")] = 5,
+    frames: Annotated[
+        int | None, typer.Option(min=1, help="Of each video, as in training: 16 for a video network, else 8.")
+    ] = None,
+    as_json: Json = False,
+    device: Device = None,
+) -> None:
+    """Name the classes of photos and videos."""
+    from .. import prediction
+    from ..models import load_model
+    from ..retrieval.encoder import choose_device
+
+    _set_up()
+    files = prediction.list_photos_and_videos(files)
+    named = 0
+    answers = prediction.predict(load_model(model).to(choose_device(device)), files, k, frames)
+    for file, answer in zip(files, answers, strict=True):
+        if isinstance(answer, list):
+            print_guesses(file, answer, as_json)
+            named += 1
+        elif len(files) == 1:
+            raise answer
+        else:
+            say(f"skipped {answer}")
+    if not named:
+        raise ValueError("none of the files could be read")
 
 
 @app.command("import")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from ..text import printable, to_json
 
 if TYPE_CHECKING:
+    from ..prediction import Guess
     from ..retrieval import Diagnostics, Match, Summary
     from ..retrieval.evaluation import Scores
 
@@ -69,6 +70,15 @@ def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool =
     print(printable(query))
     for rank, match in enumerate(matches, 1):
         print(f"{rank:5}  {match.score:6.3f}  {printable(match.path or match.id)}")
+
+
+def print_guesses(file: Path, guesses: Sequence["Guess"], as_json: bool) -> None:
+    if as_json:
+        print(to_json({"file": str(file), "classes": [guess._asdict() for guess in guesses]}), flush=True)
+        return
+    print(printable(file))
+    for rank, (name, probability, description) in enumerate(guesses, 1):
+        print(f"{rank:5}  {probability:6.3f}  {printable(name)}" + (f" ({description})" if description else ""))
 
 
 def print_scores(scores: "Scores", diagnostics: "Diagnostics | None", as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,14 @@ def subfolders(folder: Path) -> list[Path]:
     """Those that are not hidden, links included, in sorted order."""
     with os.scandir(folder) as entries:
         return sorted(folder / entry.name for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
+
+
+def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files below `folder` that are not hidden. Links are followed, unless they lead back to a folder `above`."""
+    if (real := folder.resolve()) not in above:
+        yield from sorted(entry for entry in folder.iterdir() if not _is_hidden(entry.name) and entry.is_file())
+        for inner in subfolders(folder):
+            yield from walk_files(inner, above | {real, *real.parents})
 
 
 def _loose_photos(folder: Path) -> list[Path]:

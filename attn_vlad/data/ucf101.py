@@ -7,14 +7,14 @@ import torch
 
 from .label_files import bad_line, read_lines
 from .labelled import Labelled, report_found, report_left_out
-from .layouts import subfolders
+from .layouts import walk_files
 
 
 def ucf101_splits(root: Path, split: int = 1) -> tuple[Labelled, Labelled]:
     """The official training and test lists of `split`, for the classes whose videos are somewhere below `root`."""
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
-    files = list(_walk(root, frozenset(root.resolve().parents)))
+    files = list(walk_files(root))
     videos = {_key(file): file for file in files if file.suffix.lower() == ".avi"}
     present = {folder for folder, _ in videos}
     # The test lists have no labels, and the folders' order is not that of classInd.txt.
@@ -44,14 +44,6 @@ def ucf101_splits(root: Path, split: int = 1) -> tuple[Labelled, Labelled]:
 def _key(video: Path | PurePosixPath) -> tuple[str, str]:
     """In lower case: the set itself spells one class both HandstandPushups and HandStandPushups."""
     return video.parent.name.lower(), video.name.lower()
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """The files below `folder`. Links are followed, unless they lead back to a folder `above`."""
-    if (real := folder.resolve()) not in above:
-        yield from sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.is_file())
-        for inner in subfolders(folder):
-            yield from _walk(inner, above | {real})
 
 
 def _find(name: str, files: list[Path], root: Path) -> Path:
