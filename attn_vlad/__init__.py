@@ -7,15 +7,20 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "layers": [
+        "SALAD",
         "VLAD",
         "ActionVLAD",
         "AttnVLAD",
+        "BoQ",
         "ChannelAttention",
+        "CovariancePool",
         "GhostVLAD",
+        "NeXtVLAD",
         "NetVLAD",
         "NonLocalCorrelation",
         "Pooling",
         "SpatialAttention",
+        "SuperVLAD",
         "Whitening",
         "list_pools",
         "register_pool",

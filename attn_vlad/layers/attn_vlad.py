@@ -66,16 +66,19 @@ class AttnVLAD(VLAD):
     def from_netvlad(cls, layer: Pooling, **options: Any) -> Self:
         """A layer that starts from a copy of `layer`: its first K·D values are `layer`'s, divided by √(1+λ²)."""
         if not isinstance(layer, VLAD) or isinstance(layer, AttnVLAD):
-            raise TypeError(f"expected a NetVLAD, GhostVLAD or ActionVLAD, got {type(layer).__name__}")
-        upgraded = cls(layer.dim, **layer.vlad_options() | options).to(layer.centroids).train(layer.training)
+            raise TypeError(f"expected a NetVLAD, GhostVLAD, ActionVLAD or SuperVLAD, got {type(layer).__name__}")
+        centroids = layer.centroids_or_zeros().detach()
+        upgraded = cls(layer.dim, **layer.vlad_options() | options).to(centroids).train(layer.training)
         weight, bias = linear_weights(layer.assign, "`assign`")
-        copied: dict[str, Any] = {"centroids": layer.centroids, "assign.weight": weight}
+        copied: dict[str, Any] = {"centroids": centroids, "assign.weight": weight}
         if layer.assign.bias is not None:
             copied["assign.bias"] = bias
+        if layer.burstiness is not None and upgraded.burstiness is not None:
+            copied |= layer.burstiness.state_dict(prefix="burstiness.")
         upgraded.load_state_dict(upgraded.state_dict() | copied)
         # Without data, the centroids show best in which directions the descriptors lie.
-        centroids = layer.centroids.detach().to(ops.wide(layer.centroids.dtype))
-        upgraded._init_branches(centroids, centroids)
+        directions = (centroids if layer.has_centroids else weight.detach()).to(ops.wide(centroids.dtype))
+        upgraded._init_branches(directions, directions)
         upgraded.needs_fitting = layer.needs_fitting
         return upgraded
 
@@ -118,6 +121,7 @@ class AttnVLAD(VLAD):
         )
 
     def _check_streams(self) -> None:
+        super()._check_streams()
         if self.channel is not None or "softmax" in self.non_local_weight:
             raise ValueError(
                 'the channel gate and the "softmax" branch need all positions at once; to feed a layer in pieces, '

@@ -1,7 +1,7 @@
 """NetVLAD, its ghost and video variants, and all that AttnVLAD shares with them."""
 
 import math
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import torch
 from einops import rearrange
@@ -11,6 +11,7 @@ from .. import ops
 from ..ops import reference, stages
 from ..ops.stages import State
 from . import vocabulary
+from .burstiness import Burstiness
 from .inputs import Descriptors, Layout, check_choice, check_count, check_layout, flatten, reads_channels_first
 from .pooling import Pooling, Role, register_pool
 from .weights import linear_weights, set_weight
@@ -44,6 +45,7 @@ class VLAD(Pooling):
         bias: whether the assignment has a bias. Without one, it compares directions only.
         eps: a cluster whose residual is shorter than this fades out instead of being scaled to unit length.
         normalize_input: L2-normalise each descriptor first.
+        burstiness: weigh each position down by the number of those like it in its sample, as VLAD-BuFF does.
         layout: "auto" reads [B,N,D], [B,D,H,W] and [B,D,T,H,W] by rank. "channels_first" reads any [B,D,...],
             and "channels_last" any [B,...,D].
         order: the output lists cluster after cluster, or with "d_major" channel after channel as the original does.
@@ -52,7 +54,10 @@ class VLAD(Pooling):
 
     gives_unit_vectors = True
     # A classifier has K·D weights per class.
-    classifier_dim = 128
+    classifier_dim: ClassVar[int | None] = 128
+    has_centroids: ClassVar[bool] = True
+    """Otherwise `centroids` is None, and the descriptors themselves are summed."""
+    centroids: nn.Parameter
 
     def __init__(
         self,
@@ -64,6 +69,7 @@ class VLAD(Pooling):
         bias: bool = True,
         eps: float = 1e-6,
         normalize_input: bool = True,
+        burstiness: bool = False,
         layout: Layout = "auto",
         order: Order = "k_major",
         backend: ops.Backend = "auto",
@@ -81,8 +87,10 @@ class VLAD(Pooling):
         self.num_clusters, self.num_ghosts = int(num_clusters), int(num_ghosts)
         self.alpha, self.eps, self.normalize_input = alpha, eps, normalize_input
         self.layout, self.order, self.backend = layout, order, backend
-        self.centroids = nn.Parameter(torch.empty(num_clusters, dim))
+        centroids = nn.Parameter(torch.empty(num_clusters, dim)) if self.has_centroids else None
+        self.register_parameter("centroids", centroids)
         self.assign = nn.Linear(dim, num_clusters + num_ghosts, bias=bias)
+        self.burstiness = Burstiness() if burstiness else None
         self._set_centres(nn.functional.normalize(torch.randn(num_clusters + num_ghosts, dim)), self._fallback_alpha)
 
     @property
@@ -96,7 +104,13 @@ class VLAD(Pooling):
     def vlad_options(self) -> dict[str, Any]:
         """The options of `VLAD` itself, as they are now."""
         names = ("num_clusters", "num_ghosts", "alpha", "eps", "normalize_input", "layout", "order", "backend")
-        return {name: getattr(self, name) for name in names} | {"bias": self.assign.bias is not None}
+        options = {name: getattr(self, name) for name in names} | {"bias": self.assign.bias is not None}
+        # Named only when on, since a training checkpoint resumes only with the very options that it has stored.
+        return options if self.burstiness is None else options | {"burstiness": True}
+
+    def centroids_or_zeros(self) -> Tensor:
+        """What is subtracted from the descriptors of each cluster [K,D]."""
+        return self.centroids if self.has_centroids else next(self.parameters()).new_zeros(self.num_clusters, self.dim)
 
     @property
     def least_descriptors(self) -> int:
@@ -108,7 +122,7 @@ class VLAD(Pooling):
         `mask` (True or 1 = use) and `weights` (one factor per position) have the shape of x without D, or a
         leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
         """
-        given = self._read(x, mask, weights)
+        given = flatten(x, self.dim, self.layout, mask, weights)
         return self._ordered(ops.pool(self._inputs(given), self._settings(given.channels_first), self.backend))
 
     def accumulate(
@@ -116,7 +130,7 @@ class VLAD(Pooling):
     ) -> State:
         """Add one more piece of each sample, such as a video's next frames, to `state`. `finish` ends the stream."""
         self._check_streams()
-        given = self._read(x, mask, weights)
+        given = flatten(x, self.dim, self.layout, mask, weights)
         inputs, settings = self._inputs(given), self._settings(given.channels_first)
         with ops.full_precision(x):
             new, _ = stages.accumulate(inputs, settings, ops.choose_backend(self.backend))
@@ -131,13 +145,14 @@ class VLAD(Pooling):
 
     def finish(self, state: State) -> Tensor:
         """The descriptor [B, out_features] of all pieces given to `accumulate`."""
+        self._check_streams()
         inputs = self._inputs(Descriptors(state.sums, None, None, (), channels_first=False))
         with ops.full_precision(state.sums):
             return self._ordered(stages.finish(state, inputs, self._settings(False), ops.choose_backend(self.backend)))
 
     def explain(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Explanation:
         """The assignments, gates and correlations behind `forward`, in float32 or wider."""
-        given = self._read(x, mask, weights)
+        given = flatten(x, self.dim, self.layout, mask, weights)
         inputs, settings = self._inputs(given), self._settings(given.channels_first)
         with ops.full_precision(x):
             state, (assignments, gate) = stages.accumulate(inputs, settings, ops.choose_backend(self.backend), True)
@@ -163,7 +178,7 @@ class VLAD(Pooling):
 
     def parameter_roles(self) -> dict[str, Role]:
         roles = super().parameter_roles()
-        return roles | {name: "vocabulary" for name in roles if name.startswith("assign.")}
+        return roles | {name: "vocabulary" for name in roles if name.startswith(("assign.", "burstiness."))}
 
     def nearest_clusters(self, features: Tensor) -> Tensor:
         assignments = self.explain(self.arranged(features)).assignments
@@ -176,10 +191,11 @@ class VLAD(Pooling):
         x = reference.unit(x) if self.normalize_input else x
         assignments = explained.assignments[0].T if self.layout == "channels_first" else explained.assignments[0]
         pattern = "(k d) -> k d" if self.order == "k_major" else "(d k) -> k d"
-        own_rows, other_rows = (rearrange(v[: self.centroids.numel()], pattern, d=self.dim) for v in (own, other))
-        residuals = assignments.T @ x - assignments.sum(0)[:, None] * self.centroids
+        centroids = self.centroids_or_zeros()
+        own_rows, other_rows = (rearrange(v[: centroids.numel()], pattern, d=self.dim) for v in (own, other))
+        residuals = assignments.T @ x - assignments.sum(0)[:, None] * centroids
         targets = other_rows * (own_rows.norm(dim=1) / residuals.norm(dim=1).clamp_min(1e-12))[:, None]
-        return (assignments * (x @ targets.T - (self.centroids * targets).sum(1))).sum(1)
+        return (assignments * (x @ targets.T - (centroids * targets).sum(1))).sum(1)
 
     def extra_repr(self) -> str:
         ghosts = f", num_ghosts={self.num_ghosts}" if self.num_ghosts else ""
@@ -196,17 +212,12 @@ class VLAD(Pooling):
         set_weight(self, "assign.weight", alpha * weight)
         if self.assign.bias is not None:
             set_weight(self, "assign.bias", alpha * bias)
-        set_weight(self, "centroids", centres[: self.num_clusters])
-
-    def _read(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Descriptors:
-        given = flatten(x, self.dim, self.layout, mask, weights)
-        if x.device != self.centroids.device:
-            raise ValueError(f"expected x on {self.centroids.device}, where the layer is, got it on {x.device}")
-        return given
+        if self.has_centroids:
+            set_weight(self, "centroids", centres[: self.num_clusters])
 
     def _rows(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""
-        device = self.centroids.device
+        device = next(self.parameters()).device
         given = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
         gate = self._parts(given).get("channel_gate")
         if gate is not None:
@@ -215,7 +226,11 @@ class VLAD(Pooling):
 
     def _inputs(self, given: Descriptors) -> ops.Inputs:
         weight, bias = linear_weights(self.assign, "`assign`")
-        return ops.Inputs(given.source, given.mask, given.weights, self.centroids, weight, bias, **self._parts(given))
+        x = given.source
+        if x.device != weight.device:
+            raise ValueError(f"expected x on {weight.device}, where the layer is, got it on {x.device}")
+        weights = given.weights if self.burstiness is None else self.burstiness(given, self.backend)
+        return ops.Inputs(x, given.mask, weights, self.centroids, weight, bias, **self._parts(given))
 
     def _settings(self, channels_first: bool) -> ops.Settings:
         return ops.Settings(self.num_clusters, channels_first, self.normalize_input, eps=self.eps)
@@ -227,14 +242,15 @@ class VLAD(Pooling):
         by_channel = rearrange(descriptor[:, :size], "b (k d) -> b (d k)", d=self.dim)
         return torch.cat([by_channel, descriptor[:, size:]], 1)
 
+    def _check_streams(self) -> None:
+        if self.burstiness is not None:
+            raise ValueError("burstiness compares all positions at once; build a layer without it to feed it in pieces")
+
     # What AttnVLAD adds.
 
     def _parts(self, given: Descriptors) -> dict[str, Any]:
         """The further fields of `ops.Inputs`."""
         return {}
-
-    def _check_streams(self) -> None:
-        pass
 
     def _init_branches(self, sample: Tensor, descriptors: Tensor) -> None:
         pass

@@ -1,0 +1,30 @@
+"""Burstiness weighting, as in VLAD-BuFF (Khaliq et al., 2024)."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops.neighbours import count_neighbours
+from .inputs import Descriptors
+from .recorded import Resettable
+
+
+class Burstiness(Resettable):
+    """Weights that make a repeated pattern count about once: (Σ_j sigmoid(offset − slope·‖x̂_i − x̂_j‖²))^−power."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slope = nn.Parameter(torch.tensor(8.0))
+        self.offset = nn.Parameter(torch.tensor(7.0))
+        self.power = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, given: Descriptors, backend: str) -> Tensor:
+        """The weights [B,N] in float32 or wider, times any that were given."""
+        slope, offset, power = (part.to(ops.wide(given.source.dtype)) for part in (self.slope, self.offset, self.power))
+        with ops.full_precision(given.source):
+            counts = count_neighbours(given.x, given.mask, 2 * slope, offset - 2 * slope, ops.choose_backend(backend))
+            if given.mask is not None:
+                counts = torch.where(given.mask, counts, 1)
+            # A zero descriptor is not even like itself.
+            weights = counts.clamp_min(1e-12).pow(-power)
+        return weights if given.weights is None else weights * given.weights

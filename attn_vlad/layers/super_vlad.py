@@ -1,0 +1,21 @@
+"""SuperVLAD: VLAD without centroids."""
+
+from typing import Any
+
+from .netvlad import VLAD
+from .pooling import register_pool
+
+
+@register_pool("super_vlad")
+class SuperVLAD(VLAD):
+    """SuperVLAD (Lu et al., 2024): a few clusters sum the descriptors themselves, to [B, K·D]. Options as `VLAD`."""
+
+    has_centroids = False
+    pools_frames_apart = True
+    classifier_dim = None
+    options = VLAD.options
+
+    def __init__(
+        self, dim: int, num_clusters: int = 4, num_ghosts: int = 1, *, bias: bool = False, **options: Any
+    ) -> None:
+        super().__init__(dim, num_clusters, num_ghosts=num_ghosts, bias=bias, **options)
