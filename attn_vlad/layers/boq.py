@@ -72,8 +72,8 @@ class BoQ(Pooling):
         return unit(mixed.to(ops.wide(x.dtype))).to(x.dtype)
 
     def parameter_roles(self) -> dict[str, Role]:
-        roles = super().parameter_roles()
-        return roles | {name: "vocabulary" for name in roles if name.endswith(".queries")}
+        """All learn at the gates' low rate: at a vocabulary's, transformer layers collapse."""
+        return dict.fromkeys(super().parameter_roles(), "gate")
 
 
 class _Block(nn.Module):

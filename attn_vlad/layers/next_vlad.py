@@ -3,6 +3,7 @@
 import torch
 from einops import rearrange
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .. import ops
 from .inputs import Layout, check_count, check_layout, flatten
@@ -64,6 +65,10 @@ class NeXtVLAD(Pooling):
         pooled = ops.pool(inputs, ops.Settings(self.num_clusters, channels_first=False, normalize=False), self.backend)
         # Each cluster has unit length, not the whole.
         by_channel = rearrange(pooled, "b (k d) -> b (d k)", k=self.num_clusters) * self.num_clusters**0.5
+        if self.training and x.shape[0] == 1:
+            # An epoch's last batch may be a lone sample, which has no statistics of its own.
+            norm = self.norm
+            return functional.batch_norm(by_channel, norm.running_mean, norm.running_var, norm.weight, norm.bias).to(x)
         return self.norm(by_channel).to(x.dtype)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
