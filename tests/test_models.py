@@ -153,6 +153,9 @@ def test_init_from_data_leaves_pretrained_batch_norms_alone(photos):
 @pytest.mark.parametrize("training", [False, True])
 def test_a_padded_clip_equals_the_clip_alone(pool, training):
     model, clip = small(pool=pool).train(training), torch.randn(1, 3, 4, 64, 64)
+    for part in model.pool.modules():
+        if isinstance(part, torch.nn.Dropout):
+            part.eval()
     alone = model(clip[:, :, :2])
     clip[:, :, 2:] = torch.nan
     torch.testing.assert_close(model(clip, torch.tensor([[True, True, False, False]])), alone)
