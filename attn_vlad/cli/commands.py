@@ -86,7 +86,9 @@ def demo(
 def index(
     photos: Annotated[Path, typer.Argument(help="A folder of photos, read with its subfolders.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="INDEX", help="The index to create or update.")],
-    model: Annotated[str | None, typer.Option(help="A timm name or a saved model. By default DINOv2-S.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A timm name, a saved model, or gberton/MegaLoc. By default DINOv2-S.")
+    ] = None,
     device: Device = None,
     full_precision: FullPrecision = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="For a new index's k-means.")] = 0,
@@ -251,24 +253,30 @@ def predict(
 
 @app.command("import")
 def import_weights(
-    checkpoint: Annotated[Path, typer.Argument(help="Another project's .pth, .pth.tar or .mat file.")],
+    checkpoint: Annotated[Path, typer.Argument(help="Another project's .pth, .ckpt, .safetensors or .mat file.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the model.")],
     source: Annotated[
         str | None,
-        typer.Option(help="pytorch-netvlad, patch-netvlad, lyakaap, openibl, hloc or dvg. By default the keys tell."),
+        typer.Option(
+            help="megaloc, salad, boq, supervlad, vlad-buff, pytorch-netvlad, patch-netvlad, lyakaap, openibl, "
+            "hloc or dvg. By default the keys tell."
+        ),
     ] = None,
     whitening: Annotated[Path | None, typer.Option(help="OpenIBL's separate .h5 file.")] = None,
     image_size: Annotated[
         tuple[int, int] | None, typer.Option(metavar="H W", help="Resize photos to this, not as the project does.")
     ] = None,
     use_exif: Annotated[bool, typer.Option("--use-exif", help="Turn photos upright, unlike the project.")] = False,
+    num_ghosts: Annotated[int | None, typer.Option(help="The ghost clusters of a SuperVLAD that you trained.")] = None,
 ) -> None:
-    """Turn another project's NetVLAD into a model for `attn-vlad index --model`."""
+    """Turn another project's weights into a model for `attn-vlad index --model`."""
     from ..models import Model, import_checkpoint
 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"will not overwrite {output}; choose a new or empty folder")
-    model = import_checkpoint(checkpoint, source=source, whitening=whitening, image_size=image_size, use_exif=use_exif)
+    model = import_checkpoint(
+        checkpoint, source=source, whitening=whitening, image_size=image_size, use_exif=use_exif, num_ghosts=num_ghosts
+    )
     if not isinstance(model, Model):
         raise ValueError(f"{checkpoint} has a pooling layer but no backbone; load it with attn_vlad.import_checkpoint")
     model.save_pretrained(output)

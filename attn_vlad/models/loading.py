@@ -15,6 +15,7 @@ from ..files import PathLike
 from ..layers import POOLS, Whitening, vocabulary
 from ..layers.inputs import check_count
 from .ensemble import Ensemble
+from .importing import import_checkpoint, is_importable
 from .model import Model
 from .rebuilding import matches_probe
 from .saving import CONFIG, FORMAT, VERSION, WEIGHTS, fittable_parts
@@ -25,8 +26,22 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
     """The model that `save_pretrained` wrote, from a folder or a Hugging Face name, on the CPU and in eval mode.
 
     `network` is needed only where the backbone was a customised one: pass the model that `replace_pooling` was given.
+    A release that `import_checkpoint` knows, such as "gberton/MegaLoc", is converted, and turns photos upright.
     """
     folder = _locate(source)
+    if is_importable(folder / WEIGHTS):
+        model = import_checkpoint(folder / WEIGHTS, use_exif=True)
+        if not isinstance(model, Model):
+            raise ValueError(f"{source} has a pooling layer but no backbone; load it with attn_vlad.import_checkpoint")
+    else:
+        model = _read_model(folder, network)
+    model.backbone.origin = 0
+    for tensor in model.backbone.state_dict().values():
+        model.backbone.origin = zlib.crc32(raw_bytes(tensor), model.backbone.origin)
+    return model.eval()
+
+
+def _read_model(folder: Path, network: nn.Module | None) -> Model:
     config = _read_config(folder / CONFIG)
     tensors, metadata = read_safetensors(folder / WEIGHTS)
     try:
@@ -39,10 +54,7 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
     _restore_state(model, config, folder / CONFIG)
     if "probe" in metadata and not matches_probe(model.backbone, json.loads(metadata["probe"])):
         raise ValueError(f"the given network computes something else than the one that was saved in {folder}")
-    model.backbone.origin = 0
-    for tensor in model.backbone.state_dict().values():
-        model.backbone.origin = zlib.crc32(raw_bytes(tensor), model.backbone.origin)
-    return model.eval()
+    return model
 
 
 def build_model(config: dict[str, Any], network: nn.Module | None = None) -> Model:

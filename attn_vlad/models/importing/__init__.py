@@ -1,5 +1,5 @@
-"""Other projects' NetVLAD checkpoints as this package's modules."""
+"""Other projects' checkpoints as this package's modules."""
 
-from .convert import import_checkpoint
+from .convert import import_checkpoint, is_importable
 
-__all__ = ["import_checkpoint"]
+__all__ = ["import_checkpoint", "is_importable"]

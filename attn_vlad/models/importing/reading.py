@@ -1,7 +1,9 @@
 """The tensors in another project's files. No code in a file is run."""
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +34,8 @@ _CONVOLUTIONS, _VLAD, _WHITENING = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 
 class Contents(NamedTuple):
     tensors: Tensors
     """By key, without any `module.` in it."""
-    beside: frozenset[str] = frozenset()
-    """The keys that the file has beside its state dict."""
+    beside: Mapping[str, Any] = MappingProxyType({})
+    """What the file has beside its state dict."""
     mean: tuple[float, ...] | None = None
     """The RGB mean from 0 to 1, if the file has one."""
 
@@ -65,7 +67,7 @@ def read_checkpoint(path: Path) -> Contents:
     tensors = {".".join(part for part in str(key).split(".") if part != "module"): t for key, t in state.items()}
     if len(tensors) < len(state):
         raise ValueError(f"{path} has some tensors twice, with and without `module.` in the key")
-    return Contents(tensors, frozenset(() if inner is None else content))
+    return Contents(tensors, {} if inner is None else {key: content[key] for key in content if key != inner})
 
 
 def read_openibl_whitening(path: Path) -> Tensors:
