@@ -8,6 +8,10 @@ T = TypeVar("T")
 Subclass = TypeVar("Subclass", bound=type)
 
 
+class NotRegisteredError(ValueError):
+    """Neither the program nor an installed package has given a class this name."""
+
+
 class Registry(Generic[T]):
     """The subclasses of `base` that have a name. `kind` is a word such as "pool"."""
 
@@ -42,7 +46,7 @@ class Registry(Generic[T]):
             for entry in entry_points(group=self._group, name=name):
                 self.register(name)(entry.load())
         if name not in self._classes:
-            raise ValueError(
+            raise NotRegisteredError(
                 f"the {self._kind} {name!r} is not registered: expected one of {self.names()}. For another, import the "
                 f"module that calls register_{self._kind}({name!r}), or install the package that provides it"
             )

@@ -18,6 +18,7 @@ from ..files import PathLike, replacing
 from ..models import Model, load_model
 from ..models.saving import CONFIG, WEIGHTS, model_config
 from ..models.tensor_files import raw_bytes
+from ..registry import NotRegisteredError
 from . import faiss_process
 from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
 from .encoder import DEFAULT_MODEL, retrieval_model
@@ -98,6 +99,8 @@ def load_network(catalogue: Catalogue) -> Model:
     try:
         return load_model(catalogue.path.parent / NETWORK)
     except (ValueError, FileNotFoundError) as error:
+        if isinstance(error.__cause__, NotRegisteredError):
+            raise
         raise catalogue.damaged(error) from error
 
 
