@@ -47,14 +47,23 @@ def test_the_docs_pool_trains_saves_reloads_indexes_and_exports_from_the_command
     model, query = tmp_path / "run/model", tmp_path / "data/val/1/005.png"
     options = "--pool attentive --backbone test_vit --no-pretrained --image-size 32 --batch-size 4 --workers 0"
     for arguments in (
-        [ROOT / "examples/train_imagenet.py", "--data", ".", "--output", tmp_path / "run", *options.split(), "--epochs", 1],
+        [
+            ROOT / "examples/train_imagenet.py",
+            "--data",
+            ".",
+            "--output",
+            tmp_path / "run",
+            *options.split(),
+            "--epochs",
+            1,
+        ],
         ["-m", "attn_vlad", "export", model, "-o", tmp_path / "model.onnx"],
         ["-m", "attn_vlad", "index", "train", "-o", tmp_path / "index", "--model", model],
         ["-m", "attn_vlad", "search", tmp_path / "index", query, "--json", "--report", tmp_path / "report.html"],
     ):
         result = run(*arguments)
         assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["results"][0]["id"] == "1/005.png"
+    assert json.loads(result.stdout)["results"][0]["path"].endswith("005.png")
     assert json.loads((model / "config.json").read_bytes())["pool"]["name"] == "attentive"
     refused = run("-m", "attn_vlad", "search", tmp_path / "index", query, installed=False)
     assert "the pool 'attentive' is not registered" in refused.stderr

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import pieces
+from . import narrow, pieces
 from .operands import (
     Aggregate,
     Operands,
@@ -35,12 +35,18 @@ class _Assignment(NamedTuple):
 def aggregate(operands: Operands, options: Options) -> Aggregate:
     """See `reference.aggregate`."""
     result = empty_aggregate(operands, options)
-    operands = operands._replace(weight=prepare_left(operands.weight, operands.x.mT))
+    rows, is_narrow = len(operands.weight), pieces.stays_narrow(operands)
+    if not is_narrow:
+        weight = prepare_left(operands.weight, operands.x.mT)
+    elif options.weight_fits_x:
+        weight = operands.weight.to(operands.x.dtype)
+    else:
+        weight = narrow.halves(operands.weight, operands.x.dtype)
     for samples, positions in pieces.cut(operands):
-        piece = pieces.select(operands, samples, positions)
+        piece = pieces.select(operands, samples, positions, widen=not is_narrow)
         x = pieces.gated(piece)
         # The product goes first: its arithmetic hides the wait for x, which the norms then find in cache.
-        scores = product(piece.weight, x.mT)
+        scores = narrow.scores(weight, x, rows) if is_narrow else product(weight, x.mT)
         norms = pieces.lengths(x, options)
         inverse = reciprocal(norms).unsqueeze(1)
         if options.keep_positions:
@@ -50,17 +56,25 @@ def aggregate(operands: Operands, options: Options) -> Aggregate:
             scores.mul_(inverse)
 
         probabilities, factor, stretch, _ = _assign(scores, piece, options, scratch=not options.keep_positions)
+        del scores
         assignments = probabilities[:, : options.clusters] if options.ghosts else probabilities
         if factor is not None:
             assignments = assignments.mul_(factor)
         scale = inverse if stretch is None else inverse * stretch
         if positions.start == 0:
             torch.sum(assignments, 2, out=result.mass[samples])
-            product(assignments.mul_(scale), x, result.sums[samples])
+            _weighted_sums(assignments, scale, x, result.sums[samples])
         else:
             result.mass[samples].add_(assignments.sum(2))
-            result.sums[samples].add_(product(assignments.mul_(scale), x))
+            result.sums[samples].add_(_weighted_sums(assignments, scale, x))
     return result
+
+
+def _weighted_sums(coefficients: Tensor, scale: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`coefficients` [B,R,N], which it may overwrite, times `scale` [B,1,N] times x [B,N,D]."""
+    if x.dtype != coefficients.dtype:
+        return narrow.product(coefficients, x, out, scale)
+    return product(coefficients.mul_(scale), x, out)
 
 
 def aggregate_backward(
@@ -78,7 +92,7 @@ def aggregate_backward(
     for samples, positions in pieces.cut(operands, len(operands.weight) + options.clusters):
         per_sample, per_position = (samples,), (samples, ..., positions)
         _backward_piece(
-            pieces.select(operands, samples, positions),
+            pieces.select(operands, samples, positions, widen=not pieces.stays_narrow(operands)),
             options,
             scores[per_position],
             norms[per_position],
@@ -103,17 +117,19 @@ def _backward_piece(
     assert d_mass is not None
     clusters, choices, rows = options.clusters, options.choices, scores.shape[1]
     x = pieces.gated(piece)
+    is_narrow = x.dtype != scores.dtype
+    times = narrow.product if is_narrow else product
     inverse = reciprocal(norms)[:, None]
     probabilities, factor, stretch, gate = _assign(scores, piece, options)
     kept = probabilities[:, :clusters]
 
     # `mix` ends as the coefficients that turn the rows of [weight; d_sums] into each descriptor's gradient.
-    mix = empty_per_position(x, rows + clusters, x.dtype).mT
+    mix = empty_per_position(x, rows + clusters, scores.dtype).mT
     d_scores, shares = mix[:, :rows], mix[:, rows:]
     d_logits = d_scores[:, :choices]
 
     # Through the sums and the softmax.
-    pull = product(d_sums, x.mT).mul_(inverse if stretch is None else inverse * stretch).mul_(kept)
+    pull = times(d_sums, x.mT).mul_(inverse if stretch is None else inverse * stretch).mul_(kept)
     radial = pull.sum(1, keepdim=True)
     pull = pull.addcmul_(kept, d_mass[..., None])
     d_factor = pull.sum(1, keepdim=True)
@@ -151,7 +167,10 @@ def _backward_piece(
         d_scores.mul_(inverse)
         torch.mul(kept, multiply(inverse, factor, stretch), out=shares)  # type: ignore[arg-type]
         directions = torch.cat([piece.weight.expand(len(x), -1, -1), d_sums], 1)
-        d_gated = product(directions.mT, mix).mT if is_channels_first(x) else product(mix.mT, directions)
+        if is_narrow:
+            d_gated = narrow.combine(mix, directions, x)
+        else:
+            d_gated = product(directions.mT, mix).mT if is_channels_first(x) else product(mix.mT, directions)
         last_step = piece.channel_gate is None and piece.mask is None
         if options.normalize:
             along = radial.mul_(inverse).mul_(inverse).mT
@@ -166,7 +185,7 @@ def _backward_piece(
             else:
                 torch.mul(d_gated, piece.channel_gate[:, None], out=d_x)
     if d_weight is not None:
-        d_weight.add_(product(d_scores, x).sum(0))
+        d_weight.add_(times(d_scores, x).sum(0))
 
 
 def _assign(scores: Tensor, piece: Operands, options: Options, scratch: bool = False) -> _Assignment:
@@ -180,7 +199,8 @@ def _assign(scores: Tensor, piece: Operands, options: Options, scratch: bool = F
         logits = torch.add(logits, piece.bias.unsqueeze(1), out=scores if scratch and logits is scores else None)
     # `softmax` would copy its input into row-major order.
     probabilities = logits.mT.softmax(2).mT if logits.stride(1) == 1 else logits.softmax(1)
-    torch.threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)
+    if scores.is_cpu:
+        torch.threshold_(probabilities, _NEGLIGIBLE[scores.dtype], 0.0)
     factor = multiply(gate if stretch is None else None, piece.weights, piece.mask)
     return _Assignment(probabilities, None if factor is None else factor.to(scores.dtype)[:, None], stretch, gate)
 

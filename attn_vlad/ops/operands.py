@@ -90,6 +90,8 @@ class Options(NamedTuple):
     """The spatial gate scales the descriptor instead of its assignments."""
     keep_positions: bool = False
     """Fill in `scores` and `norms` of the result."""
+    weight_fits_x: bool = False
+    """The weight came in the dtype of x, so rounding it to that loses nothing."""
 
     @property
     def choices(self) -> int:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .operands import Operands, Options, is_channels_first
+from . import narrow
+from .operands import Operands, Options, is_channels_first, wide
 
 # Elements of x in one piece, per CPU thread. A GPU has no cache to fit, so there the limit only bounds temporaries.
 CPU_PIECE = 1_200_000
-ACCELERATOR_PIECE = 32_000_000
+ACCELERATOR_PIECE = 64_000_000
 # One sample is cut along its positions only when it exceeds this many pieces, since that copies a feature map.
 _LONG_SAMPLE = 8
 
@@ -33,16 +34,21 @@ def cut(operands: Operands, rows_per_sample: int = 0) -> Iterator[tuple[slice, s
             yield slice(first, first + step), slice(start, start + length)
 
 
-def select(operands: Operands, samples: slice, positions: slice) -> Operands:
-    """The operands of one piece, with x in the wide dtype and zero wherever it is masked."""
+def stays_narrow(operands: Operands) -> bool:
+    """Whether the products read a 16-bit x as it is. Rounding it after a channel gate would cost precision."""
+    return narrow.can_multiply(operands.x) and operands.channel_gate is None
+
+
+def select(operands: Operands, samples: slice, positions: slice, widen: bool) -> Operands:
+    """The operands of one piece, with x zero wherever it is masked."""
     x, weight, bias, gate_bias, channel_gate, weights, mask = operands
     if samples.stop - samples.start < x.shape[0] or positions.stop - positions.start < x.shape[1]:
         x = x[samples, positions]
         channel_gate = None if channel_gate is None else channel_gate[samples]
         weights = None if weights is None else weights[samples, positions]
         mask = None if mask is None else mask[samples, positions]
-    if x.dtype != weight.dtype:
-        x = x.to(weight.dtype)
+    if widen:
+        x = x.to(wide(x.dtype))
     if mask is not None:
         x = _zero_masked(x, mask)
     return Operands(x, weight, bias, gate_bias, channel_gate, weights, mask)
@@ -56,7 +62,9 @@ def gated(piece: Operands) -> Tensor:
 def lengths(x: Tensor, options: Options) -> Tensor:
     """What each descriptor of x [B,N,D] is divided by, as [B,N]."""
     if not options.normalize:
-        return x.new_ones(x.shape[:2])
+        return x.new_ones(x.shape[:2], dtype=wide(x.dtype))
+    if x.dtype != wide(x.dtype):
+        return torch.linalg.vector_norm(x, dim=2, dtype=wide(x.dtype))
     if x.is_cpu and is_channels_first(x):
         # `vector_norm` is not vectorised across a strided axis. Summing in halves keeps a lone sample's squares
         # on the cores that wrote them.
@@ -69,5 +77,5 @@ def lengths(x: Tensor, options: Options) -> Tensor:
 
 def _zero_masked(x: Tensor, mask: Tensor) -> Tensor:
     """A bitwise AND clears NaN as `torch.where` does, but is vectorised on a CPU."""
-    bits = torch.int64 if x.dtype == torch.float64 else torch.int32
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
     return (x.view(bits) & mask.to(bits).neg_()[..., None]).view(x.dtype)

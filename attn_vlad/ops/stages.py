@@ -53,7 +53,14 @@ def accumulate(inputs: Inputs, settings: Settings, backend: str, explain: bool =
     bias, gate_bias = (None if part is None else part.to(dtype) for part in (inputs.bias, inputs.gate_bias))
     operands = Operands(x, weight, bias, gate_bias, inputs.channel_gate, inputs.weights, inputs.mask)
     ghosts, keep_positions = inputs.weight.shape[0] - settings.clusters, explain or len(positional) > 0
-    options = Options(settings.clusters, ghosts, settings.normalize, settings.gate_descriptors, keep_positions)
+    options = Options(
+        settings.clusters,
+        ghosts,
+        settings.normalize,
+        settings.gate_descriptors,
+        keep_positions,
+        inputs.weight.dtype == x.dtype,
+    )
     result = aggregate(operands, options, backend)
     state = State(result.sums, result.mass, {}, x.dtype)
     if not keep_positions:
