@@ -1,21 +1,30 @@
-"""The Triton kernels on a GPU: tests, timings in bf16, and a sweep of tile sizes.
+"""The layers on a GPU in bfloat16, beside the matmul form, eager and compiled.
 
-    python -m benchmarks.gpu [PART ...] [--shapes 0 3]
+    python -m benchmarks.gpu [PART ...] [--shapes 0 3] [--shape B,D,N,K,map]
 
-It needs torch, triton, pytest and hypothesis. Without a PART it runs "tests", "netvlad" and "attn".
+The parts are "speed", which also measures memory and is the default, "tests", "sanitizer" and "sweep" for tile sizes.
+It needs torch, triton and einops; "tests" also pytest, pytest-xdist, hypothesis and timm.
 """
 
 import argparse
+import copy
+import os
 import subprocess
 import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
+from multiprocessing import get_context
 from statistics import geometric_mean
+from typing import NamedTuple
 from unittest import mock
 
 import torch
-from triton.runtime.errors import OutOfResources
+from torch import Tensor
 
-from attn_vlad.ops.kernels import plans
+from attn_vlad.ops.kernels import planner, tuning
 
 from . import baselines
 from .layers import Shape, as_job, build_layers
@@ -28,15 +37,27 @@ SHAPES = [
     Shape(16, 512, 4900, 64),
     Shape(32, 2048, 196, 32),
     Shape(1, 512, 3072, 64),
+    Shape(96, 384, 529, 32),
+    Shape(256, 128, 196, 64, "tokens"),
 ]
-TESTS = [sys.executable, "-m", "pytest", "-q", "tests/test_kernels.py", "-m", "not slow"]
-# Candidates for each rule in `plans`: BLOCK_N, BLOCK_D, num_warps, num_stages. None stands for two passes.
+# The lead over the compiled form that each layer is meant to have, in bfloat16 and under autocast.
+TARGETS = {("NetVLAD", False): 2.0, ("AttnVLAD", False): 2.5, ("NetVLAD", True): 2.0, ("AttnVLAD", True): 2.0}
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", "not real_features"]
+# Candidates for each rule in `tuning`: channels, warps, stages.
 SWEEP = {
-    "one_pass_tiles": [None, (16, 512, 8, 4), (32, 512, 8, 3), (64, 512, 8, 2)],
-    "assign_tiles": [(64, 64, 4, 4), (64, 32, 4, 4), (128, 32, 4, 4), (128, 64, 8, 3)],
-    "sum_tiles": [(64, 64, 4, 4), (32, 128, 4, 4), (64, 128, 8, 4), (64, 256, 8, 3)],
-    "backward_tiles": [(64, 64, 4, 2), (64, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)],
+    "assignment_tiles": [(64, 4, 4), (32, 4, 4), (64, 4, 3), (128, 4, 3), (64, 8, 4)],
+    "sum_tiles": [(64, 4, 4), (128, 4, 4), (128, 8, 4), (64, 4, 3)],
+    "assignment_backward_tiles": [(64, 4, 3), (64, 4, 2), (32, 4, 4), (64, 8, 3)],
+    "branch_tiles": [(64, 4, 3), (64, 8, 3), (128, 4, 3), (128, 8, 2)],
 }
+
+
+class Case(NamedTuple):
+    shape: Shape
+    layer: str
+    autocast: bool
+    """With float32 parameters. Otherwise they are bfloat16 too."""
+    backward: bool
 
 
 def as_graph(job: Job) -> Job:
@@ -62,95 +83,146 @@ def cold_clock(job: Job) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def microseconds(jobs: dict[str, Job], graphs: bool) -> dict[str, float]:
-    times = (
-        interleave({name: as_graph(job) for name, job in jobs.items()}, 30, cold_clock)
-        if graphs
-        else interleave(jobs, 30)
-    )
-    return {name: 1e3 * value for name, value in times.items()}
+def under_autocast(form: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    # A CUDA graph cannot be captured with autocast's cache of weights.
+    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        return form(x)
 
 
-def jobs_for(shape: Shape, attention: bool, backward: bool) -> dict[str, Job]:
+def jobs_for(case: Case, device: str = "cuda") -> dict[str, Job]:
+    """Each contender, once it has given the reference's output."""
     torch.manual_seed(0)
-    x = shape.tensor("cuda", torch.bfloat16)
-    ours, fused = (build_layers(shape, x)[attention].bfloat16() for _ in range(2))
-    ours.backend, fused.backend = "triton", "torch"
-    plain = partial(baselines.attention if attention else baselines.matmul, ours)
-    return {
-        "triton": as_job(ours, ours, x, backward),
-        "fused PyTorch": as_job(fused, fused, x, backward),
-        "eager": as_job(plain, ours, x, backward),
-        "compiled": as_job(torch.compile(plain, dynamic=False), ours, x, backward),
-        "compiled conv": as_job(torch.compile(partial(plain, conv=True), dynamic=False), ours, x, backward),
-        "copy of x": partial(torch.empty_like(x).copy_, x),
+    torch.compiler.reset()
+    x = case.shape.tensor(device, torch.bfloat16)
+    # Centroids fitted to the very sample that is pooled would leave residuals of almost zero.
+    netvlad, attn = build_layers(case.shape, case.shape._replace(samples=min(8, len(x))).tensor(device))
+    layer, snippet = (netvlad, baselines.matmul) if case.layer == "NetVLAD" else (attn, baselines.attention)
+    layer.to(torch.float32 if case.autocast else torch.bfloat16)
+    exact, on_pytorch = copy.deepcopy(layer), copy.deepcopy(layer)
+    exact.backend, on_pytorch.backend = "reference", "torch"
+    expected, jobs = exact(x).detach().float(), {}
+
+    plain = partial(snippet, layer)
+    forms = {"ours": layer, "PyTorch path": on_pytorch, "eager": plain, "compiled": torch.compile(plain, dynamic=False)}
+    if case.shape.kind == "map":
+        forms["compiled conv"] = torch.compile(partial(plain, conv=True), dynamic=False)
+    for name, form in forms.items():
+        form = partial(under_autocast, form) if case.autocast else form
+        with torch.set_grad_enabled(case.backward):
+            cosine = torch.cosine_similarity(form(x.detach().requires_grad_(case.backward)).float(), expected).min()
+        # The snippets round their scores to bfloat16.
+        assert cosine > (0.999 if name in ("ours", "PyTorch path") else 0.9), f"{name} on {case}: cosine {cosine}"
+        jobs[name] = as_job(form, on_pytorch if name == "PyTorch path" else layer, x, case.backward)
+    return jobs
+
+
+def compile_case(case: Case) -> None:
+    """Fill Triton's and Inductor's caches on disk."""
+    torch.set_num_threads(1)
+    for job in jobs_for(case).values():
+        job()
+
+
+def measure(case: Case) -> dict[str, dict[str, float]]:
+    """Each contender's µs by both clocks, and its peak memory in MB."""
+    jobs = jobs_for(case)
+    figures = {
+        "graph replay": interleave({name: as_graph(job) for name, job in jobs.items()}, 20, cold_clock),
+        "ordinary calls": interleave(jobs, 30),
     }
+    figures = {clock: {name: 1e3 * time for name, time in times.items()} for clock, times in figures.items()}
+    figures["memory"] = {name: peak_bytes(job, "cuda") / 1e6 for name, job in jobs.items()}
+    for values in figures.values():
+        values["compiled"] = min(values["compiled"], values.pop("compiled conv", float("inf")))
+    return figures
 
 
-def compare(shapes: list[Shape], attention: bool) -> None:
-    for backward in (False, True):
-        tables: dict[str, list[dict]] = {"graph replay, cold L2": [], "ordinary calls": []}
-        for shape in shapes:
-            torch.compiler.reset()
-            jobs = jobs_for(shape, attention, backward)
-            for graphs, rows in zip((True, False), tables.values(), strict=True):
-                times = microseconds(jobs, graphs)
-                times["compiled"] = min(times["compiled"], times.pop("compiled conv"))
-                rows.append(
-                    {"B, D, N, K": str(shape), **times, "compiled / triton": times["compiled"] / times["triton"]}
-                )
-            rows[-1]["memory: triton / eager"] = peak_bytes(jobs["triton"], "cuda") / peak_bytes(jobs["eager"], "cuda")
-        for name, rows in tables.items():
-            mean = {
-                "B, D, N, K": "geometric mean",
-                "compiled / triton": geometric_mean(r["compiled / triton"] for r in rows),
-            }
-            title = (
-                f"{'AttnVLAD' if attention else 'NetVLAD'}, {'with backward' if backward else 'forward'}, {name}, µs"
+def speed(shapes: list[Shape]) -> None:
+    groups = list(product(("NetVLAD", "AttnVLAD"), (False, True), (False, True)))
+    cases = [Case(shape, *group) for group in groups for shape in shapes]
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with ProcessPoolExecutor(min(16, len(os.sched_getaffinity(0))), get_context("spawn")) as pool:
+        list(pool.map(compile_case, reversed(cases)))  # The slowest first.
+    summary = []
+    for group in groups:
+        summary += report(group, {shape: measure(Case(shape, *group)) for shape in shapes})
+    print_table("Summary: geometric means, and the worst shape", summary)
+
+
+def report(group: tuple[str, bool, bool], results: dict[Shape, dict[str, dict[str, float]]]) -> list[dict]:
+    """Print one group's tables, and return its rows of the summary."""
+    layer, autocast, backward = group
+    title = f"{layer}, {'autocast' if autocast else 'bfloat16'}, {'with backward' if backward else 'forward'}"
+    large = [figures["memory"] for shape, figures in results.items() if shape.positions >= 500]
+    summary = []
+    for kind in ("graph replay", "ordinary calls", "memory"):
+        rows = [{"B, D, N, K": str(shape)} | figures[kind] for shape, figures in results.items()]
+        print_table(f"{title}, {kind}, {'MB' if kind == 'memory' else 'µs'}", rows)
+        if kind != "memory":
+            leads = [row["compiled"] / row["ours"] for row in rows]
+            summary.append(
+                {
+                    "": f"{title}, {kind}",
+                    "compiled / ours": geometric_mean(leads),
+                    "target": TARGETS[layer, autocast],
+                    "worst": min(leads),
+                    "eager / PyTorch path": geometric_mean(row["eager"] / row["PyTorch path"] for row in rows),
+                    "memory / eager, N ≥ 500": max((row["ours"] / row["eager"] for row in large), default="–"),
+                }
             )
-            print_table(title, [*rows, mean])
+    return summary
 
 
 def sweep(shapes: list[Shape]) -> None:
     for rule, candidates in SWEEP.items():
         rows = []
         for shape in shapes:
-            job = jobs_for(shape, attention=False, backward=rule == "backward_tiles")["triton"]
+            layer = "AttnVLAD" if rule == "branch_tiles" else "NetVLAD"
+            with mock.patch.object(torch, "compile", side_effect=lambda form, **_: form):
+                job = jobs_for(Case(shape, layer, autocast=False, backward=True))["ours"]
             graphs = {"shipped": as_graph(job)}
             for candidate in candidates:
-                if rule == "one_pass_tiles" and shape.dim > 512:
-                    continue
-                try:
-                    with mock.patch.object(plans, rule, return_value=candidate and plans.Tiles(64, *candidate)):
+                with (
+                    mock.patch.object(tuning, rule, return_value=tuning.Tiles(*candidate)),
+                    mock.patch.multiple(planner, _routes={}, _faults={}, _warned=set()),
+                ):
+                    try:
                         graphs[str(candidate)] = as_graph(job)
-                except OutOfResources:
-                    continue
+                    except UserWarning as fault:
+                        print(f"{rule} {candidate} on {shape}: {fault}")
             times = interleave(graphs, 30, cold_clock)
             rows.append({"B, D, N, K": str(shape)} | {name: 1e3 * value for name, value in times.items()})
-        print_table(f"{rule}, µs", rows)
+        print_table(f"{rule}, µs with backward", rows)
+
+
+def parse_shape(text: str) -> Shape:
+    *sizes, kind = text.split(",")
+    return Shape(*map(int, sizes), kind)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="tests, sanitizer, netvlad, attn or sweep")
-    parser.add_argument("--shapes", nargs="+", type=int, default=range(len(SHAPES)), help="rows of SHAPES")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="speed, tests, sanitizer or sweep")
+    parser.add_argument("--shapes", nargs="*", type=int, default=range(len(SHAPES)), help="rows of SHAPES")
+    parser.add_argument("--shape", action="append", type=parse_shape, default=[], help="a further shape")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU")
-    shapes = [SHAPES[index] for index in arguments.shapes]
+    # A kernel that gave way to the PyTorch path must not be timed as ours.
+    warnings.filterwarnings("error", "attn_vlad takes its slower")
+    shapes = [SHAPES[index] for index in arguments.shapes] + arguments.shape
     # Without torch's caching allocator, the sanitizer sees the bounds of each tensor.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]
     parts = {
-        "tests": partial(subprocess.run, TESTS, check=True),
-        "sanitizer": partial(subprocess.run, [*sanitizer, *TESTS, "-k", "bfloat16 or degenerate"], check=True),
-        "netvlad": partial(compare, shapes, attention=False),
-        "attn": partial(compare, shapes, attention=True),
+        "speed": partial(speed, shapes),
+        "tests": partial(subprocess.run, [*PYTEST, "-n", "16", "tests/kernels", "tests/test_narrow.py"], check=True),
+        "sanitizer": partial(subprocess.run, [*sanitizer, *PYTEST, "tests/kernels/test_memory.py"], check=True),
         "sweep": partial(sweep, shapes),
     }
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"expected parts among {list(parts)}, got {sorted(unknown)}")
     print(machine(), flush=True)
-    for part in arguments.parts or ["tests", "netvlad", "attn"]:
+    for part in arguments.parts or ["speed"]:
         parts[part]()
 
 

@@ -23,10 +23,7 @@ def products(monkeypatch):
         if out_dtype is None:
             return bmm(left, right, out=out)
         dtypes.append({left.dtype, right.dtype})
-        if GPU or left.is_meta:
-            result = bmm(left, right, out_dtype=out_dtype)
-        else:
-            result = bmm(left.float(), right.float())
+        result = bmm(left, right, out_dtype=out_dtype) if GPU or left.is_meta else bmm(left.float(), right.float())
         return result if out is None else out.copy_(result)
 
     monkeypatch.setattr(torch, "bmm", widening_bmm)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .tuning import Tiles
+
 Workspace = dict[str, Tensor | None]
 """Every tensor of one call, by name."""
 
@@ -23,14 +25,13 @@ class Launch:
         grid: tuple[int, ...],
         values: Mapping[str, Any],
         sources: Mapping[str, str],
-        warps: int = 4,
-        stages: int = 3,
+        tiles: Tiles,
     ) -> None:
         """A parameter is in `values`, or else names a tensor: by `sources`, or by its own name. Tensors come first."""
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         self.tensor_names = [sources.get(name, name) for name in kernel.arg_names if name not in values]
         self.values = tuple(values[name] for name in kernel.arg_names[len(self.tensor_names) :])
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
         self._tensors = itemgetter(*self.tensor_names)
         self._kept: Callable[..., None] | None = None
 

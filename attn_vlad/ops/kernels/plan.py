@@ -99,7 +99,6 @@ class Plan:
             "BLOCK_CHOICES": padded(formula.choices),
             "BLOCK_E": padded(formula.width),
             "BLOCK_ROWS": tuning.rows_to_scale(formula),
-            "PADDED_DIM": power_of_2(formula.dim),
         }
         weights = dict(formula.branches)
         for form in ("dot", "covariance"):
@@ -108,20 +107,9 @@ class Plan:
         return values
 
     def _launch(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        sources: dict[str, str],
-        warps: int = 4,
-        stages: int = 3,
-        **values: Any,
+        self, kernel: Any, grid: tuple[int, ...], sources: dict[str, str], tiles: tuning.Tiles, **values: Any
     ) -> Launch:
-        return Launch(kernel, grid, self._values | values, sources, warps, stages)
-
-    def _launch_tiled(
-        self, kernel: Any, programs: int, sources: dict[str, str], tiles: tuning.Tiles, **values: Any
-    ) -> Launch:
-        return self._launch(kernel, (programs,), sources, tiles.warps, tiles.stages, BLOCK_D=tiles.channels, **values)
+        return Launch(kernel, grid, self._values | {"BLOCK_D": tiles.channels} | values, sources, tiles)
 
     def _weight_sources(self) -> dict[str, str]:
         if self.formula.narrows_weights:
@@ -138,10 +126,10 @@ class Plan:
 
         if formula.narrows_weights:
             copies = samples if formula.has("channel_gate") else 1
-            grid = (copies, formula.position_rows, ceil_div(formula.dim, 128))
-            steps.append(self._launch(narrowing.narrow_weights, grid, sources, warps=1, BLOCK_D=128))
-        assigning = tuning.assignment_tiles(formula, self.variant.layout, self._chip)
-        steps.append(self._launch_tiled(assignment.assign, samples * tiles, sources, assigning))
+            grid = (copies, formula.position_rows, ceil_div(formula.dim, tuning.NARROWING_TILES.channels))
+            steps.append(self._launch(narrowing.narrow_weights, grid, sources, tuning.NARROWING_TILES))
+        assigning = tuning.assignment_tiles(self.variant, self._chip)
+        steps.append(self._launch(assignment.assign, (samples * tiles,), sources, assigning))
 
         summing = tuning.sum_tiles(formula, padded(formula.clusters), self._chip)
         blocks = ceil_div(formula.dim, summing.channels)
@@ -150,28 +138,37 @@ class Plan:
         span = span if self.variant.split else tiles
         splits = ceil_div(tiles, span)
         steps.append(
-            self._launch_tiled(
-                sums.weighted_sums, samples * splits * blocks, sources | {"coefficients": "shares"}, summing,
+            self._launch(
+                sums.weighted_sums, (samples * splits * blocks,), sources | {"coefficients": "shares"}, summing,
                 group_tiles=tiles, splits=splits, span=span, ROWS=formula.clusters, PART_ROWS=formula.clusters,
             )
         )  # fmt: skip
         if self.variant.split:
             allocated["parts"] = (samples, splits, formula.clusters, formula.dim), torch.float32
             steps.append(
-                self._launch(sums.join_sums, (samples, blocks), sources, 8, BLOCK_D=summing.channels, splits=splits)
+                self._launch(
+                    sums.join_sums, (samples, blocks), sources, tuning.Tiles(summing.channels, warps=8), splits=splits
+                )
             )
 
         if formula.branches:
-            steps.append(self._launch_branches(branches.describe_branches, sources, warps=4))
+            steps.append(self._launch_branches(branches.describe_branches, sources, backward=False))
         programs = ceil_div(formula.clusters, tuning.rows_to_scale(formula)) + len(formula.branches)
         blocking = {"BLOCKS": blocks, "PADDED_BLOCKS": power_of_2(blocks)}
-        steps.append(self._launch(scaling.scale_descriptors, (samples, programs), sources, **blocking))
+        steps.append(
+            self._launch(
+                scaling.scale_descriptors,
+                (samples, programs),
+                sources,
+                tuning.scaling_tiles(self.variant, backward=False),
+                **blocking,
+            )
+        )
         return Pass(allocated, steps, self.variant.device)
 
-    def _launch_branches(self, kernel: Any, sources: dict[str, str], warps: int) -> Launch:
-        clusters, channels = tuning.branch_tile(self.formula)
-        grid = (self.sizes.samples, len(self.formula.branches))
-        return self._launch(kernel, grid, sources, warps, BLOCK_K=clusters, BLOCK_D=channels)
+    def _launch_branches(self, kernel: Any, sources: dict[str, str], backward: bool) -> Launch:
+        grid, tiling = (self.sizes.samples, len(self.formula.branches)), tuning.branch_tiles(self.variant, backward)
+        return self._launch(kernel, grid, sources, tiling, BLOCK_K=tuning.branch_clusters(self.variant))
 
     def _plan_backward(self) -> Pass:
         formula, samples, tiles = self.formula, self.sizes.samples, self._tiles
@@ -183,17 +180,21 @@ class Plan:
         steps: list[Step] = []
 
         if formula.branches:
-            steps.append(self._launch_branches(branches.describe_branches_backward, sources, warps=8))
+            steps.append(self._launch_branches(branches.describe_branches_backward, sources, backward=True))
         if formula.has("dot_projection"):
             steps.append(_through_dot_projection)
         programs = ceil_div(formula.clusters, tuning.rows_to_scale(formula))
-        steps.append(self._launch(scaling.scale_backward, (samples, programs), sources))
+        steps.append(
+            self._launch(
+                scaling.scale_backward, (samples, programs), sources, tuning.scaling_tiles(self.variant, backward=True)
+            )
+        )
 
         if "x" in formula.wanted:
             steps.append(lambda workspace: workspace.update(d_x=self.empty_like_x()))
         if formula.wanted - {"centroids", "dot_projection"}:
-            tiling = tuning.assignment_backward_tiles(formula, self._chip)
-            steps.append(self._launch_tiled(assignment_backward.assign_backward, samples * tiles, sources, tiling))
+            tiling = tuning.assignment_backward_tiles(self.variant, self._chip)
+            steps.append(self._launch(assignment_backward.assign_backward, (samples * tiles,), sources, tiling))
         if "channel_gate" in formula.wanted:
             steps.append(_add_channel_gate_parts)
 
@@ -203,12 +204,12 @@ class Plan:
             allocated["parts"] = (part_count, formula.position_rows, formula.dim), torch.float32
             steps.append(launch)
         if formula.sums_weight_gradients or "centroids" in formula.wanted:
-            rows = formula.position_rows + formula.clusters + formula.choices + 1
+            rows, tiling = formula.position_rows + formula.clusters + formula.choices + 1, tuning.GRADIENT_TILES
             steps.append(
                 self._launch(
-                    parameter_gradients.add_parameter_gradients, (rows, ceil_div(formula.dim, 128)),
-                    {} if "d_residuals" in allocated else {"d_residuals": "d_sums"},
-                    part_count=part_count, tile_count=samples * tiles, PART_ROWS=formula.position_rows, BLOCK_D=128,
+                    parameter_gradients.add_parameter_gradients, (rows, ceil_div(formula.dim, tiling.channels)),
+                    {} if "d_residuals" in allocated else {"d_residuals": "d_sums"}, tiling,
+                    part_count=part_count, tile_count=samples * tiles, PART_ROWS=formula.position_rows,
                 )
             )  # fmt: skip
         return Pass(allocated, steps, self.variant.device)
@@ -222,8 +223,8 @@ class Plan:
         splits = ceil_div(group_tiles, span)
         tiling = tuning.sum_tiles(formula, tuning.padded_rows(formula), self._chip)
         unused = dict.fromkeys(("centroids", "sums", "residuals", "masses"), _NOTHING)
-        return groups * splits, self._launch_tiled(
-            sums.weighted_sums, groups * splits * ceil_div(formula.dim, tiling.channels),
+        return groups * splits, self._launch(
+            sums.weighted_sums, (groups * splits * ceil_div(formula.dim, tiling.channels),),
             unused | {"coefficients": "d_scores"}, tiling, group_tiles=group_tiles, splits=splits, span=span,
             ROWS=formula.choices, PART_ROWS=formula.position_rows, BLOCK_K=padded(formula.choices),
         )  # fmt: skip

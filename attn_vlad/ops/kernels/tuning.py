@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .variants import Formula, Layout
+from .variants import Formula, Variant
 
 # The most programs that share one sample's sums.
 MAX_SPLITS = 8
@@ -21,11 +21,14 @@ class Chip(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """A kernel's block of channels, its warps, and the depth of its loop's pipeline."""
+    """How a kernel is compiled."""
 
     channels: int
-    warps: int
-    stages: int
+    warps: int = 4
+    stages: int = 3
+    """The depth of its loop's pipeline."""
+    registers: int | None = None
+    """A limit per thread, where the compiler would take a few more, and so fit fewer programs on a multiprocessor."""
 
 
 @cache
@@ -62,24 +65,35 @@ def padded_rows(formula: Formula) -> int:
 
 def tile_positions(formula: Formula) -> int:
     """The positions of a tile, which all kernels share."""
-    widest = 128 if formula.dtype() == torch.bfloat16 else 64
-    return 64 if formula.choices <= widest else 32
+    row_bytes = padded(formula.choices) * formula.operand_dtype.itemsize
+    return min(64, 16_384 // row_bytes)
 
 
-def assignment_tiles(formula: Formula, layout: Layout, on: Chip) -> Tiles:
+def assignment_tiles(variant: Variant, on: Chip) -> Tiles:
+    formula, layout = variant.formula, variant.layout
     # Maps whose rows align to 8 bytes alone are faster in narrow blocks.
     is_narrow = formula.dtype() == torch.float32 or (layout.first and layout.align == 4)
     channel_bytes = formula.dtype().itemsize * (tile_positions(formula) + _loaded_rows(formula))
-    return _fit(Tiles(32 if is_narrow else 64, _warps(formula), 4), channel_bytes, on)
+    if variant.precision == "tf32x3":
+        channel_bytes *= 2  # Each operand is split in two.
+    registers = None
+    if _is_as_measured(variant, on) and formula.has("covariance_projection"):
+        if is_narrow:
+            registers = 128
+        elif formula.choices <= 32 and not formula.narrows_weights:
+            registers = 168
+    return _fit(Tiles(32 if is_narrow else 64, _warps(formula), 4, registers), channel_bytes, on)
 
 
-def assignment_backward_tiles(formula: Formula, on: Chip) -> Tiles:
+def assignment_backward_tiles(variant: Variant, on: Chip) -> Tiles:
+    formula = variant.formula
     channel_bytes = formula.dtype().itemsize * (tile_positions(formula) + _loaded_rows(formula))
     channel_bytes += formula.operand_dtype.itemsize * padded(formula.choices)
-    if formula.dtype() != torch.bfloat16:
-        # Widened or split operands take a second place.
-        return _fit(Tiles(32, _warps(formula), 3), 2 * channel_bytes, on)
-    return _fit(Tiles(64, _warps(formula), 3), channel_bytes, on)
+    if variant.precision == "bf16":
+        return _fit(Tiles(64, _warps(formula), 3), channel_bytes, on)
+    # Widened or split operands take further places.
+    copies = 3 if variant.precision == "tf32x3" else 2
+    return _fit(Tiles(32, _warps(formula), 3), copies * channel_bytes, on)
 
 
 def sum_tiles(formula: Formula, columns: int, on: Chip) -> Tiles:
@@ -102,14 +116,41 @@ def gradient_span(formula: Formula, tiles: int, on: Chip) -> int:
     return max(4, ceil_div(tiles, max(1, per_processor * on.processors // ceil_div(formula.dim, 64))))
 
 
-def branch_tile(formula: Formula) -> tuple[int, int]:
-    """The clusters and channels of the "dot" branch's tiles."""
-    return min(64, padded(formula.clusters)), 64 if formula.dtype() == torch.bfloat16 else 32
+def branch_clusters(variant: Variant) -> int:
+    """The side of the "dot" branch's tiles."""
+    clusters = padded(variant.formula.clusters)
+    return min(32, clusters) if clusters > 64 or variant.precision == "tf32x3" else clusters
+
+
+def branch_tiles(variant: Variant, backward: bool) -> Tiles:
+    return Tiles(64 if variant.precision == "bf16" else 32, warps=8 if backward else 4)
 
 
 def rows_to_scale(formula: Formula) -> int:
     """How many of a descriptor's rows one program scales."""
     return max(1, min(8, 4096 // power_of_2(formula.dim)))
+
+
+def scaling_tiles(variant: Variant, backward: bool) -> Tiles:
+    """A program takes whole rows."""
+    formula, registers = variant.formula, None
+    if variant.precision == "bf16" and not formula.has("channel_gate") and formula.dim > 256:
+        if backward:
+            registers = 128
+        elif not formula.branches:
+            registers = 40
+    return Tiles(power_of_2(formula.dim), registers=registers)
+
+
+NARROWING_TILES = Tiles(128, warps=1)
+GRADIENT_TILES = Tiles(128, registers=64)
+
+
+def _is_as_measured(variant: Variant, on: Chip) -> bool:
+    """Whether this is Hopper, on the kind of call that the tiles were chosen for."""
+    formula = variant.formula
+    is_plain = not any(formula.has(name) for name in ("mask", "weights", "channel_gate"))
+    return on.capability == 90 and variant.precision == "bf16" and formula.choices <= 64 and is_plain
 
 
 def _warps(formula: Formula) -> int:
@@ -124,12 +165,12 @@ def _loaded_rows(formula: Formula) -> int:
 
 def _fit(tiles: Tiles, channel_bytes: int, on: Chip) -> Tiles:
     """`tiles`, with fewer stages and then fewer channels until its pipeline fits in shared memory."""
-    channels, warps, stages = tiles
+    channels, stages = tiles.channels, tiles.stages
     while True:
         # Where products read shared memory while they run, as on Hopper, every stage needs a buffer.
-        buffers = stages if 90 <= on.capability < 120 else stages - 1
-        if buffers * channels * channel_bytes <= on.shared_bytes - 8192 or (channels, stages) == (16, 2):
-            return Tiles(channels, warps, stages)
+        buffers = stages if 90 <= on.capability < 120 else max(1, stages - 1)
+        if buffers * channels * channel_bytes <= on.shared_bytes - 8192 or (channels, stages) == (16, 1):
+            return tiles._replace(channels=channels, stages=stages)
         if stages > 3 or channels == 16:
             stages -= 1
         else:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .covariance_branch import describe_covariance, describe_covariance_backward
 from .dot_branch import describe_dot, describe_dot_backward
-from .scaling import FACTORS, JOINT_FACTOR
+from .scaling import FACTORS
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -44,15 +44,14 @@ def describe_branches_backward(
     sample = tl.program_id(0).to(tl.int64)
     upstream += sample * SIZE
     factors += sample * FACTORS
-    joint = tl.load(factors + JOINT_FACTOR)
     projections, square = sample * CLUSTERS * 2 * WIDTH, sample * BLOCK_E * BLOCK_E
     if DOT_START is not None and tl.program_id(1) == 0:
         describe_dot_backward(
-            upstream + DOT_START, joint * DOT_WEIGHT, cluster_projections + projections, factors,
+            upstream + DOT_START, DOT_WEIGHT, cluster_projections + projections, factors,
             d_cluster_projections + projections, CLUSTERS, WIDTH, PRECISION, BLOCK_K, BLOCK_E,
         )  # fmt: skip
     elif COVARIANCE_START is not None:
         describe_covariance_backward(
-            upstream + COVARIANCE_START, joint * COVARIANCE_WEIGHT, covariances + square, factors,
+            upstream + COVARIANCE_START, COVARIANCE_WEIGHT, covariances + square, factors,
             d_covariances + square, WIDTH, PRECISION, BLOCK_E,
         )  # fmt: skip

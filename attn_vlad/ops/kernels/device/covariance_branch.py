@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .scaling import COVARIANCE_FACTOR
+from .scaling import COVARIANCE_FACTOR, JOINT_FACTOR
 from .tiles import add_product, inverse_length, load_rows, product, store_rows
 
 
@@ -55,5 +55,6 @@ def describe_covariance_backward(
     d_first_root = add_product(product(d_root, second_step, PRECISION), first_step, d_inner, PRECISION)
     d_first_step = add_product(product(d_inner, first_root, PRECISION), matrix, d_first_root, PRECISION)
     d_matrix = product(d_first_root, first_step, PRECISION) - 0.5 * d_first_step
-    d_covariance = (d_matrix - matrix * tl.sum(d_matrix * matrix)) * (weight * inverse_root * inverse)
+    scale = weight * tl.load(factors + JOINT_FACTOR) * inverse_root * inverse
+    d_covariance = (d_matrix - matrix * tl.sum(d_matrix * matrix)) * scale
     tl.store(d_covariances + square, d_covariance + tl.trans(d_covariance))

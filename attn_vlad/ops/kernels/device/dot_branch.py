@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...reference import ROOT_KNEE
-from .scaling import CORRELATION_FACTOR, DOT_FACTOR
+from .scaling import CORRELATION_FACTOR, DOT_FACTOR, JOINT_FACTOR
 from .tiles import add_product, inside, inverse_length, load_rows, product, store_rows
 
 _KNEE = tl.constexpr(ROOT_KNEE)
@@ -97,7 +97,7 @@ def describe_dot_backward(
     upstream, weight, cluster_projections, factors, d_cluster_projections,
     CLUSTERS: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    """`weight` is the branch's length in the descriptor."""
+    """`weight` is the branch's λ."""
     k, e = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_E)
     inverse, inverse_root = tl.load(factors + CORRELATION_FACTOR), tl.load(factors + DOT_FACTOR)
 
@@ -130,5 +130,5 @@ def describe_dot_backward(
                 d_z = (d_root - root * along_root) * slope - z * along_z
             theta = _load_half(cluster_projections, left + k, e, 0, CLUSTERS, WIDTH)
             d_phi = add_product(d_phi, tl.trans(d_z), theta, PRECISION)
-        scale = weight * inverse_root * inverse
+        scale = weight * tl.load(factors + JOINT_FACTOR) * inverse_root * inverse
         _store_halves(d_cluster_projections, d_theta * scale, d_phi * scale, top + k, e, CLUSTERS, WIDTH)

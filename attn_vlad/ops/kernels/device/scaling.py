@@ -22,9 +22,27 @@ def _squared_lengths(block_squares, k, CLUSTERS: tl.constexpr, BLOCKS: tl.conste
 
 
 @triton.jit
-def _scale_branch(unscaled, descriptors, factor, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    for start in range(0, COUNT, BLOCK):
-        index = start + tl.arange(0, BLOCK)
+def _outer_factors(
+    block_squares, factors,
+    CLUSTERS: tl.constexpr, EPS: tl.constexpr, DOT_WEIGHT: tl.constexpr, COVARIANCE_WEIGHT: tl.constexpr,
+    BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The L2 of all rows together, and that of the whole descriptor."""
+    row_squares = _squared_lengths(block_squares, tl.arange(0, BLOCK_K), CLUSTERS, BLOCKS, PADDED_BLOCKS)
+    vlad = inverse_length(tl.sum(tl.minimum(row_squares / (EPS * EPS), 1.0)))
+    # Each part has the length of its weight, unless it is zero.
+    squares = tl.where(vlad == 0, 0.0, 1.0)
+    if DOT_WEIGHT is not None:
+        squares += tl.where(tl.load(factors + DOT_FACTOR) == 0, 0.0, DOT_WEIGHT * DOT_WEIGHT)
+    if COVARIANCE_WEIGHT is not None:
+        squares += tl.where(tl.load(factors + COVARIANCE_FACTOR) == 0, 0.0, COVARIANCE_WEIGHT * COVARIANCE_WEIGHT)
+    return vlad, inverse_length(squares)
+
+
+@triton.jit
+def _scale_branch(unscaled, descriptors, factor, COUNT: tl.constexpr):
+    for start in range(0, COUNT, 1024):
+        index = start + tl.arange(0, 1024)
         tl.store(descriptors + index, load_channels(unscaled, 0, index, COUNT) * factor, index < COUNT)
 
 
@@ -34,45 +52,35 @@ def scale_descriptors(
     DIM: tl.constexpr, CLUSTERS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, EPS: tl.constexpr,
     DOT_START: tl.constexpr, DOT_WEIGHT: tl.constexpr, COVARIANCE_START: tl.constexpr, COVARIANCE_WEIGHT: tl.constexpr,
     BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK_ROWS rows a program, and one more program for the branches. `descriptors` may be `residuals` itself."""
+    """BLOCK_ROWS rows a program, and then a program for each branch. `descriptors` may be `residuals` itself."""
     sample, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     residuals += sample * SIZE
     descriptors += sample * SIZE
     block_squares += sample * BLOCKS * CLUSTERS
-    # The load is under way while the factors are worked out.
-    k, d = step * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, PADDED_DIM)
-    rows = load_rows(residuals, k, d, CLUSTERS, DIM)
+    if factors is not None:
+        factors += sample * FACTORS
+    vlad, joint = _outer_factors(
+        block_squares, factors, CLUSTERS, EPS, DOT_WEIGHT, COVARIANCE_WEIGHT, BLOCKS, PADDED_BLOCKS, BLOCK_K
+    )
 
-    every_square = _squared_lengths(block_squares, tl.arange(0, BLOCK_K), CLUSTERS, BLOCKS, PADDED_BLOCKS)
-    vlad = inverse_length(tl.sum(tl.minimum(every_square / (EPS * EPS), 1.0)))
-    # Each part has the length of its weight, unless it is zero.
-    squares = tl.where(vlad == 0, 0.0, 1.0)
-    if DOT_START is not None:
-        dot = tl.load(factors + sample * FACTORS + DOT_FACTOR)
-        squares += tl.where(dot == 0, 0.0, DOT_WEIGHT * DOT_WEIGHT)
-    if COVARIANCE_START is not None:
-        covariance = tl.load(factors + sample * FACTORS + COVARIANCE_FACTOR)
-        squares += tl.where(covariance == 0, 0.0, COVARIANCE_WEIGHT * COVARIANCE_WEIGHT)
-    joint = inverse_length(squares)
-
-    length = tl.sqrt(_squared_lengths(block_squares, k, CLUSTERS, BLOCKS, PADDED_BLOCKS))
-    scaled = rows.to(tl.float32) * (joint * vlad / tl.maximum(length, EPS))[:, None]
-    store_rows(descriptors, scaled, k, d, CLUSTERS, DIM)
-    if lengths is not None:
-        tl.store(lengths + sample * CLUSTERS + k, length, k < CLUSTERS)
-        tl.store(factors + sample * FACTORS + VLAD_FACTOR, vlad, step == 0)
-        tl.store(factors + sample * FACTORS + JOINT_FACTOR, joint, step == 0)
-
-    if DOT_START is not None:
-        if step == tl.cdiv(CLUSTERS, BLOCK_ROWS):
-            factor = joint * dot * DOT_WEIGHT
-            _scale_branch(residuals + DOT_START, descriptors + DOT_START, factor, CLUSTERS * CLUSTERS, 2048)
-    if COVARIANCE_START is not None:
-        if step == tl.num_programs(1) - 1:
-            factor = joint * covariance * COVARIANCE_WEIGHT
-            _scale_branch(residuals + COVARIANCE_START, descriptors + COVARIANCE_START, factor, WIDTH * WIDTH, 2048)
+    if SIZE == CLUSTERS * DIM or step * BLOCK_ROWS < CLUSTERS:
+        k, d = step * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
+        rows = load_rows(residuals, k, d, CLUSTERS, DIM)
+        length = tl.sqrt(_squared_lengths(block_squares, k, CLUSTERS, BLOCKS, PADDED_BLOCKS))
+        scaled = rows.to(tl.float32) * (joint * vlad / tl.maximum(length, EPS))[:, None]
+        store_rows(descriptors, scaled, k, d, CLUSTERS, DIM)
+        if lengths is not None:
+            tl.store(lengths + sample * CLUSTERS + k, length, k < CLUSTERS)
+            tl.store(factors + VLAD_FACTOR, vlad, step == 0)
+            tl.store(factors + JOINT_FACTOR, joint, step == 0)
+    elif DOT_START is not None and step == tl.cdiv(CLUSTERS, BLOCK_ROWS):
+        factor = joint * DOT_WEIGHT * tl.load(factors + DOT_FACTOR)
+        _scale_branch(residuals + DOT_START, descriptors + DOT_START, factor, CLUSTERS * CLUSTERS)
+    elif COVARIANCE_START is not None:
+        factor = joint * COVARIANCE_WEIGHT * tl.load(factors + COVARIANCE_FACTOR)
+        _scale_branch(residuals + COVARIANCE_START, descriptors + COVARIANCE_START, factor, WIDTH * WIDTH)
 
 
 @triton.jit
@@ -90,14 +98,14 @@ def _along_vlad(upstream, residuals, lengths, CLUSTERS: tl.constexpr, DIM: tl.co
 def scale_backward(
     upstream, residuals, lengths, factors, centroids, channel_gate, d_sums_from_dot, d_sums, d_residuals, d_masses,
     DIM: tl.constexpr, CLUSTERS: tl.constexpr, SIZE: tl.constexpr, EPS: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """BLOCK_ROWS rows a program. `d_sums` has the channel gate folded in, as the weights have.
 
     The last L2 counts as a constant: its gradient lies along each part, where the part's own L2 removes it.
     """
     sample = tl.program_id(0).to(tl.int64)
-    k, d = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, PADDED_DIM)
+    k, d = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
     upstream += sample * SIZE
     residuals += sample * SIZE
     lengths += sample * CLUSTERS
