@@ -183,7 +183,9 @@ def pairs(
 def evaluate(
     index: IndexPath,
     queries: Annotated[Path, typer.Argument(help="A folder of queries.")],
-    truth: Annotated[str, typer.Option(help="What counts as a match: utm, frames, classes, or a .csv, .npy or .npz file.")],
+    truth: Annotated[
+        str, typer.Option(help="What counts as a match: utm, frames, classes, or a .csv, .npy or .npz file.")
+    ],
     tolerance: Annotated[float | None, typer.Option(min=0, help="Metres for utm (25), or frames (2).")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw recall@N to this .png, .svg or .pdf file.")] = None,
     embedding: Annotated[
