@@ -12,13 +12,14 @@ from . import reference, registry
 from .autograd import AggregateFunction, AttendFunction, NormalizeFunction, SecondMomentFunction
 from .operands import Aggregate, Backend, Operands, Options, Residuals
 
+_BACKENDS = get_args(Backend)
 # There, `is_exporting` is true under plain `torch.compile` too.
 _COMPILE_CLAIMS_EXPORT = torch.__version__ < "2.14"
 
 
 def check_backend(backend: str) -> None:
-    if backend not in get_args(Backend):
-        raise ValueError(f"expected a backend among {get_args(Backend)}, got {backend!r}")
+    if backend not in _BACKENDS:
+        raise ValueError(f"expected a backend among {_BACKENDS}, got {backend!r}")
 
 
 def choose_backend(backend: str) -> str:
