@@ -109,8 +109,17 @@ def test_salad_describes_the_class_token_and_bears_extreme_scores():
         pool(x.float(), class_token=token[:, None])
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    y = positionwise.Dropout(0.3)(torch.ones(100_000))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dropout_drops_its_share_anew_and_keeps_the_mean(compiled):
+    dropout, x = positionwise.Dropout(0.3), torch.ones(100_000, requires_grad=True)
+
+    def twice(x):
+        return dropout(x), dropout(x)
+
+    y, other = (torch.compile(twice, fullgraph=True, backend="aot_eager") if compiled else twice)(x)
+    assert not torch.equal(y, other)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    y = y.detach()
     assert y.unique().tolist() == pytest.approx([0, 1 / 0.7])
     assert y.mean() == pytest.approx(1, abs=0.01)
 

@@ -23,10 +23,21 @@ class Dropout(nn.Dropout):
     """On a CPU, uniform numbers come three times as fast as torch's Bernoulli ones."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or not input.is_cpu or not 0 < self.p < 1:
+        if not self.training or not input.is_cpu or not 0 < self.p < 1 or torch.compiler.is_exporting():
             return super().forward(input)
-        factors = torch.rand_like(input, dtype=torch.float32).ge_(self.p).div_(1 - self.p)
-        return input * factors.to(input.dtype)
+        draw = _dropout_factors_op if torch.compiler.is_compiling() else _dropout_factors
+        return input * draw(torch.empty(input.shape, dtype=torch.float32, device="cpu"), self.p).to(input.dtype)
+
+
+def _dropout_factors(like: Tensor, share: float) -> Tensor:
+    return torch.rand_like(like).ge_(share).div_(1 - share)
+
+
+# Hidden from Inductor, whose own generator and boolean masks are several times as slow on a CPU.
+_dropout_factors_op = torch.library.custom_op(
+    "attn_vlad::dropout_factors", _dropout_factors, mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
+_dropout_factors_op.register_fake(lambda like, share: torch.empty_like(like))
 
 
 def batch_norm(norm: nn.Module, x: Tensor, mask: Tensor | None) -> Tensor:

@@ -17,7 +17,7 @@ from .products import product
 from .registry import custom_op
 
 # Rows of one strip. Narrow ones waste less on the diagonal; a GPU needs fewer, larger calls.
-CPU_STRIP, ACCELERATOR_STRIP = 96, 1024
+CPU_STRIP, ACCELERATOR_STRIP = 128, 1024
 
 
 def count_neighbours(x: Tensor, mask: Tensor | None, slope: Tensor, offset: Tensor, backend: str) -> Tensor:
