@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import attn_vlad as av
 from attn_vlad.training import Classification, loop
+from attn_vlad.training.checkpoints import load_checkpoint
 
 from .runs import interrupted, stored_model, tiny_run, tiny_vit
 
@@ -17,11 +18,13 @@ STORED = sorted(Path(__file__).parent.glob("stored/*/fine_tuning"))
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.parent.name)
 def test_a_stored_run_keeps_its_rates_and_its_moments(stored, tmp_path, monkeypatch):
-    """Version 1 began with a backbone rate of 1e-4, ten times today's default for this model."""
+    """Version 1 began with a backbone rate of 1e-4, ten times today's for this model, and decayed embeddings."""
     monkeypatch.setattr(loop, "initialize", None)
     folder = shutil.copytree(stored, tmp_path / "run")
     interrupted(1, stored_model(), folder)  # Which rewrites it in today's version.
     tiny_run(model := stored_model(), folder)
+    rates = load_checkpoint(folder / "checkpoint.safetensors", model).progress.rates
+    assert rates["backbone.network.pos_embed"] == {"1": (1e-4, 0.05), "2": (1e-5, 0)}[stored.parent.name]
     found, expected = model.state_dict(), load_file(stored / "expected.safetensors")
     for name, value in expected.items():
         # A key's bias has no gradient but rounding noise, which Adam scales up to a full step.

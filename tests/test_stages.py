@@ -220,11 +220,14 @@ def test_each_epoch_augments_each_sample_once_in_a_new_order_and_validation_none
     assert not validation.augmented
 
 
-def test_the_metrics_are_of_the_validation_data_without_dropout():
+def test_the_metrics_are_of_the_validation_data_without_dropout(monkeypatch):
     validation = Pixels(seed=1)
     validation.labels[:6] = (validation.labels[:6] + 1) % 3
     recipe = Recipe(12, 0, 8, dropout=0.8, mixed_precision=False)
-    assert train(tiny_vit(), Classification(), Pixels(), validation, None, recipe)["top-1"] == 75
+    seen, metrics = [], Classification.metrics
+    monkeypatch.setattr(Classification, "metrics", lambda *given: seen.append(given[1]) or metrics(*given))
+    assert train(model := tiny_vit(), Classification(), Pixels(), validation, None, recipe)["top-1"] == 75
+    torch.testing.assert_close(seen[-1], model(model.preprocessing.normalize(validation.values)), atol=1e-4, rtol=0)
 
 
 def test_the_moving_average_is_what_is_saved(tmp_path):
