@@ -15,11 +15,14 @@ from attn_vlad.training import Classification, Recipe, script
 
 def one_split(arguments):
     splits = ucf101_splits(arguments.data, int(arguments.split))
-    if shape := script.resumed_shape(arguments.output):  # A run keeps the frames and the size that it began with.
-        arguments.frames = arguments.frames or shape[1]
-        arguments.image_size = arguments.image_size or tuple(shape[-2:])
     model = script.model(arguments, num_classes=len(splits[0].classes))
     frames = arguments.frames or default_frames(model.backbone)
+    # A run keeps the frames and the size that it began with.
+    if arguments.evaluate is None and (shape := script.resumed_shape(arguments.output)):
+        frames, size = arguments.frames or shape[1], tuple(shape[-2:])
+        if arguments.image_size is None and size != model.preprocessing.size:
+            arguments.image_size = size
+            model = script.model(arguments, num_classes=len(splits[0].classes))
     options = script.augmentation(arguments) | {"test_clips": arguments.test_clips}
     training, test = (Clips(split, model.preprocessing, frames, **options) for split in splits)
     return script.fit(arguments, model, Classification(), training, test)

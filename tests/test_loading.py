@@ -113,6 +113,11 @@ def test_test_clips_lie_evenly_in_time_and_their_logits_are_averaged(tmp_path):
     torch.testing.assert_close(objective.outputs[0], model(model.preprocessing.normalize(pixels)).mean(0))
 
 
+def test_a_model_that_was_never_fitted_is_not_evaluated(ramp):
+    with pytest.raises(ValueError, match="init_from_data"):
+        evaluate(tiny_model(num_classes=4), Classification(), Images(ramp, RULE))
+
+
 FORKSERVER = """
 import multiprocessing, torch
 from attn_vlad.data.samples import Features

@@ -25,6 +25,7 @@ def evaluate(
     recipe: Recipe = Recipe(),  # noqa: B008
 ) -> dict[str, float]:
     """The metrics that `train` would report for `model` as it is, computed by all processes together."""
+    model.pool.check_fitted("this model")
     classes = getattr(validation, "classes", None)
     if isinstance(objective, Classification) and classes and model.class_names not in (None, classes):
         raise ValueError(f"the model's classes ({some(model.class_names or [])}) are not the data's ({some(classes)})")
