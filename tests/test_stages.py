@@ -226,7 +226,8 @@ def test_the_metrics_are_of_the_validation_data_without_dropout(monkeypatch):
     recipe = Recipe(12, 0, 8, dropout=0.8, mixed_precision=False)
     seen, metrics = [], Classification.metrics
     monkeypatch.setattr(Classification, "metrics", lambda *given: seen.append(given[1]) or metrics(*given))
-    assert train(model := tiny_vit(), Classification(), Pixels(), validation, None, recipe)["top-1"] == 75
+    model = tiny_vit()
+    assert train(model, Classification(), Pixels(), validation, None, recipe)["top-1"] == 75
     torch.testing.assert_close(seen[-1], model(model.preprocessing.normalize(validation.values)), atol=1e-4, rtol=0)
 
 
