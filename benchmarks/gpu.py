@@ -1,6 +1,6 @@
-"""The layers on a GPU in bfloat16, beside the matmul form, eager and compiled.
+"""The layers on a GPU, beside the matmul form, eager and compiled.
 
-    python -m benchmarks.gpu [PART ...] [--shapes 0 3] [--shape B,D,N,K,map]
+    python -m benchmarks.gpu [PART ...] [--shapes 0 3] [--shape B,D,N,K,map] [--dtype float16]
 
 The parts are "speed", which also measures memory and is the default, "tests", "sanitizer" and "sweep" for tile sizes.
 It needs torch, triton and einops; "tests" also pytest, pytest-xdist, hypothesis and timm.
@@ -11,6 +11,7 @@ import copy
 import os
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -56,8 +57,9 @@ class Case(NamedTuple):
     shape: Shape
     layer: str
     autocast: bool
-    """With float32 parameters. Otherwise they are bfloat16 too."""
+    """With float32 parameters. Otherwise they have the dtype of x."""
     backward: bool
+    dtype: torch.dtype = torch.bfloat16
 
 
 def as_graph(job: Job) -> Job:
@@ -85,19 +87,21 @@ def cold_clock(job: Job) -> float:
 
 def under_autocast(form: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     # A CUDA graph cannot be captured with autocast's cache of weights.
-    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+    with torch.autocast(x.device.type, x.dtype, cache_enabled=False):
         return form(x)
 
 
 def jobs_for(case: Case, device: str = "cuda") -> dict[str, Job]:
     """Each contender, once it has given the reference's output."""
+    # A kernel that gave way to the PyTorch path must not be timed as ours.
+    warnings.filterwarnings("error", "attn_vlad takes its slower")
     torch.manual_seed(0)
     torch.compiler.reset()
-    x = case.shape.tensor(device, torch.bfloat16)
+    x = case.shape.tensor(device, case.dtype)
     # Centroids fitted to the very sample that is pooled would leave residuals of almost zero.
     netvlad, attn = build_layers(case.shape, case.shape._replace(samples=min(8, len(x))).tensor(device))
     layer, snippet = (netvlad, baselines.matmul) if case.layer == "NetVLAD" else (attn, baselines.attention)
-    layer.to(torch.float32 if case.autocast else torch.bfloat16)
+    layer.to(torch.float32 if case.autocast else case.dtype)
     exact, on_pytorch = copy.deepcopy(layer), copy.deepcopy(layer)
     exact.backend, on_pytorch.backend = "reference", "torch"
     expected, jobs = exact(x).detach().float(), {}
@@ -130,29 +134,38 @@ def measure(case: Case) -> dict[str, dict[str, float]]:
         "graph replay": interleave({name: as_graph(job) for name, job in jobs.items()}, 20, cold_clock),
         "ordinary calls": interleave(jobs, 30),
     }
-    figures = {clock: {name: 1e3 * time for name, time in times.items()} for clock, times in figures.items()}
+    figures = {clock: {name: 1e3 * ms for name, ms in times.items()} for clock, times in figures.items()}
     figures["memory"] = {name: peak_bytes(job, "cuda") / 1e6 for name, job in jobs.items()}
     for values in figures.values():
         values["compiled"] = min(values["compiled"], values.pop("compiled conv", float("inf")))
     return figures
 
 
-def speed(shapes: list[Shape]) -> None:
-    groups = list(product(("NetVLAD", "AttnVLAD"), (False, True), (False, True)))
-    cases = [Case(shape, *group) for group in groups for shape in shapes]
+def speed(shapes: list[Shape], dtype: torch.dtype) -> None:
+    autocasts = (False,) if dtype == torch.float32 else (False, True)
+    groups = list(product(("NetVLAD", "AttnVLAD"), autocasts, (False, True)))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    start, summary = time.perf_counter(), []
     with ProcessPoolExecutor(min(16, len(os.sched_getaffinity(0))), get_context("spawn")) as pool:
-        list(pool.map(compile_case, reversed(cases)))  # The slowest first.
-    summary = []
+        cases = [Case(shape, *group, dtype) for group in reversed(groups) for shape in shapes]  # The slowest first.
+        compiled = {case: pool.submit(compile_case, case) for case in cases}
+    print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
     for group in groups:
-        summary += report(group, {shape: measure(Case(shape, *group)) for shape in shapes})
+        results = {}
+        for shape in shapes:
+            case = Case(shape, *group, dtype)
+            if (error := compiled[case].exception()) is None:
+                results[shape] = measure(case)
+            else:
+                print(f"FAILED, and left out of the means: {case}: {error!r}", flush=True)
+        summary += report(group, results) if results else []
     print_table("Summary: geometric means, and the worst shape", summary)
 
 
 def report(group: tuple[str, bool, bool], results: dict[Shape, dict[str, dict[str, float]]]) -> list[dict]:
     """Print one group's tables, and return its rows of the summary."""
     layer, autocast, backward = group
-    title = f"{layer}, {'autocast' if autocast else 'bfloat16'}, {'with backward' if backward else 'forward'}"
+    title = f"{layer}, {'autocast' if autocast else 'one dtype'}, {'with backward' if backward else 'forward'}"
     large = [figures["memory"] for shape, figures in results.items() if shape.positions >= 500]
     summary = []
     for kind in ("graph replay", "ordinary calls", "memory"):
@@ -195,6 +208,14 @@ def sweep(shapes: list[Shape]) -> None:
         print_table(f"{rule}, µs with backward", rows)
 
 
+def sanitize() -> None:
+    # Without torch's caching allocator, the sanitizer sees the bounds of each tensor.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    for tool in ("memcheck", "racecheck"):
+        sanitizer = ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"]
+        subprocess.run([*sanitizer, *PYTEST, "tests/kernels/test_memory.py"], env=environment, check=True)
+
+
 def parse_shape(text: str) -> Shape:
     *sizes, kind = text.split(",")
     return Shape(*map(int, sizes), kind)
@@ -205,18 +226,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help="speed, tests, sanitizer or sweep")
     parser.add_argument("--shapes", nargs="*", type=int, default=range(len(SHAPES)), help="rows of SHAPES")
     parser.add_argument("--shape", action="append", type=parse_shape, default=[], help="a further shape")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of x")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU")
-    # A kernel that gave way to the PyTorch path must not be timed as ours.
-    warnings.filterwarnings("error", "attn_vlad takes its slower")
     shapes = [SHAPES[index] for index in arguments.shapes] + arguments.shape
-    # Without torch's caching allocator, the sanitizer sees the bounds of each tensor.
-    sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]
     parts = {
-        "speed": partial(speed, shapes),
+        "speed": partial(speed, shapes, getattr(torch, arguments.dtype)),
         "tests": partial(subprocess.run, [*PYTEST, "-n", "16", "tests/kernels", "tests/test_narrow.py"], check=True),
-        "sanitizer": partial(subprocess.run, [*sanitizer, *PYTEST, "tests/kernels/test_memory.py"], check=True),
+        "sanitizer": sanitize,
         "sweep": partial(sweep, shapes),
     }
     if unknown := set(arguments.parts) - set(parts):

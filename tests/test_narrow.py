@@ -23,7 +23,12 @@ def products(monkeypatch):
         if out_dtype is None:
             return bmm(left, right, out=out)
         dtypes.append({left.dtype, right.dtype})
-        result = bmm(left, right, out_dtype=out_dtype) if GPU or left.is_meta else bmm(left.float(), right.float())
+        if left.is_cuda:
+            return bmm(left, right, out_dtype=out_dtype, out=out)
+        if left.is_meta:
+            result = left.new_empty(*left.shape[:2], right.shape[2], dtype=out_dtype)
+        else:
+            result = bmm(left.float(), right.float())
         return result if out is None else out.copy_(result)
 
     monkeypatch.setattr(torch, "bmm", widening_bmm)
@@ -65,6 +70,14 @@ def test_degenerate_samples_stay_finite_in_float16(products):
     found = run(LAYERS["attn-defaults"](8, 16, alpha=300).to(DEVICE), "torch", x, mask, dtype=torch.float16)
     assert all(value.isfinite().all() for value in found.values())
     assert products
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(2, 0, 8), (0, 3, 8)])
+def test_an_empty_input_gives_zeros(shape, dtype):
+    assert not run(LAYERS["attn-defaults"](8, 2).to(DEVICE), "torch", torch.empty(shape).to(DEVICE, dtype))[
+        "output"
+    ].any()
 
 
 @DTYPES

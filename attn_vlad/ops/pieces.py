@@ -36,7 +36,7 @@ def cut(operands: Operands, rows_per_sample: int = 0) -> Iterator[tuple[slice, s
 
 def stays_narrow(operands: Operands) -> bool:
     """Whether the products read a 16-bit x as it is. Rounding it after a channel gate would cost precision."""
-    return narrow.can_multiply(operands.x) and operands.channel_gate is None
+    return narrow.can_multiply(operands.x) and operands.channel_gate is None and operands.x.numel() > 0
 
 
 def select(operands: Operands, samples: slice, positions: slice, widen: bool) -> Operands:

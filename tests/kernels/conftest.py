@@ -10,7 +10,7 @@ if sys.platform != "linux":
     pytest.skip("Triton runs on Linux", allow_module_level=True)
 
 from attn_vlad.ops import kernels
-from attn_vlad.ops.kernels import launching, planner
+from attn_vlad.ops.kernels import launching, planner, traced
 
 from . import interpreter
 from .examples import GPU
@@ -29,6 +29,7 @@ def launches(monkeypatch):
     for name in ("_routes", "_faults"):
         monkeypatch.setattr(planner, name, {})
     monkeypatch.setattr(planner, "_warned", set())
+    monkeypatch.setattr(traced, "_unsaved", set())
     if not GPU:
         interpreter.round_like_a_gpu(monkeypatch)
         interpreter.check_bounds(monkeypatch)

@@ -133,7 +133,7 @@ def test_a_kept_binary_is_launched_directly_and_only_for_what_it_was_specialised
         def __init__(self, arguments):
             self.made_for = specialisation(arguments)
 
-        def __call__(self, *arguments):
+        def __call__(self, *arguments, stream):
             kept.append(specialisation(arguments) == self.made_for)
 
     build = launching.Launch.__init__
@@ -200,6 +200,24 @@ def test_no_check_runs_while_a_graph_is_captured(auto_takes_kernels, launches, f
     with mock.patch.object(planner, "_is_capturing", return_value=True):
         layer(x)
     assert launches["assign"] == 1
+
+
+def test_a_compiled_forward_pass_that_was_captured_unchecked_still_gets_its_gradients(auto_takes_kernels):
+    torch.compiler.reset()
+    layer, x = av.NetVLAD(8, 2).to(DEVICE), torch.randn(2, 9, 8, device=DEVICE, requires_grad=True)
+    with mock.patch.object(planner, "_is_capturing", return_value=True):
+        y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(*(torch.autograd.grad(v[:, ::2].sum(), x) for v in (y, layer(x))), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name, _ in av.AttnVLAD(8, 4).named_parameters() if name != "assign.weight"])
+def test_a_parameter_of_another_shape_is_refused(name, unchecked, launches):
+    layer = av.AttnVLAD(8, 4, backend="triton").to(DEVICE)
+    parameter = layer.get_parameter(name)
+    parameter.data = parameter.data[..., :-1]
+    with pytest.raises(ValueError, match=r"expected \w+ of shape"):
+        layer(torch.randn(2, 9, 8, device=DEVICE))
+    assert not launches
 
 
 def _fail_to_compile(launch, workspace):

@@ -1,6 +1,6 @@
 """Before a variant's first use: compile it, and compare it with the reference on a small input."""
 
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -12,27 +12,38 @@ from .plan import Plan
 from .variants import Formula, Variant, measure
 
 _SAMPLES = 2
-# Two tiles and a part of a third, to which the layout's alignment is added.
-_POSITIONS = 136
+# Whole tiles and a part of one, to which the layout's alignment is added. On a GPU there are enough of them for each
+# loop to go round its pipeline's buffers; the interpreter has no pipelines.
+_POSITIONS = {"cuda": 10 * 64 + 8, "cpu": 2 * 64 + 8}
 # Relative errors. They are for a miscompiled kernel, and several times what rounding does to this input.
 _TOLERANCE = {"descriptors": 0.02, "gradient": 0.08}
 
 
 def find_fault(variant: Variant) -> str | None:
     """Why the variant cannot be used, or None."""
-    # A thread of its own starts without the caller's autocast, inference mode, dispatch modes and saved-tensor hooks.
-    with ThreadPoolExecutor(1) as thread:
+    outcome: list[str | BaseException | None] = []
+
+    def attempt() -> None:
         try:
-            return thread.submit(_compare, variant).result()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return f"they failed to compile or launch ({type(error).__name__}: {str(error).strip()[-300:]})"
+            outcome.append(_compare(variant))
+        except BaseException as error:
+            outcome.append(error)
+
+    # A thread of its own starts without the caller's autocast, inference mode, dispatch modes and saved-tensor hooks.
+    thread = Thread(target=attempt)
+    thread.start()
+    thread.join()
+    (result,) = outcome
+    if isinstance(result, torch.OutOfMemoryError):
+        raise result  # It says nothing about the kernels.
+    if isinstance(result, BaseException):
+        return f"they failed to compile or launch ({type(result).__name__}: {str(result).strip()[-300:]})"
+    return result
 
 
 def _compare(variant: Variant) -> str | None:
     formula, generator = variant.formula, torch.Generator().manual_seed(0)
-    inputs = _example(formula, _POSITIONS + variant.layout.align, generator)
+    inputs = _example(formula, _POSITIONS[variant.device.type] + variant.layout.align, generator)
     upstream = _random((_SAMPLES, formula.size), generator).to(formula.dtype())
     found = _by_kernels(variant, inputs, upstream)
     expected = _by_reference(formula, inputs, upstream)
@@ -80,11 +91,19 @@ def _example(formula: Formula, positions: int, generator: torch.Generator) -> In
 def _by_kernels(variant: Variant, inputs: Inputs, upstream: Tensor) -> dict[str, Tensor]:
     """Through the very binaries that the variant's real calls will launch."""
     layout, device = variant.layout, variant.device
-    x = inputs.x.mT if layout.first else inputs.x
-    storage = torch.empty(x.numel() + 1, dtype=x.dtype, device=device)
-    x = (storage[:-1] if layout.aligned_start else storage[1:]).view(x.shape).copy_(x)
-    plan = Plan(variant, measure(x, layout.first, layout.aligned_start)[1], x.to("meta"), layout.first)
+    values = inputs.x.mT if layout.first else inputs.x
+    storage = torch.empty(values.numel() + 1, dtype=values.dtype, device=device)
+    x = (storage[:-1] if layout.aligned_start else storage[1:]).view(values.shape)
+    sizes = measure(x, layout.first, layout.aligned_start)[1]
+    plan = Plan(variant, sizes, 2 if variant.split else 1, x.to("meta"), layout.first)
     moved = Inputs(x, *(None if tensor is None else tensor.to(device) for tensor in inputs[1:]))
+    # A first launch goes through Triton's JIT, and later ones straight to the kept binary. So the second pass counts,
+    # and the first runs on zeros, lest it leave the right answer in memory.
+    x.zero_()
+    descriptors, saved = plan.forward(moved)
+    if variant.formula.wanted:
+        plan.backward(moved, saved, torch.zeros_like(descriptors))
+    x.copy_(values)
     descriptors, saved = plan.forward(moved)
     found = {"descriptors": descriptors}
     if variant.formula.wanted:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
+from triton.runtime import driver
 
 from .tuning import Tiles
 
-Workspace = dict[str, Tensor | None]
-"""Every tensor of one call, by name."""
+Workspace = dict[str, Any]
+"""Every tensor of one call by name, and its "stream"."""
 
 
 class Launch:
@@ -37,11 +39,16 @@ class Launch:
 
     def __call__(self, workspace: Workspace) -> None:
         if self._kept is not None:
-            self._kept(*self._tensors(workspace), *self.values)
+            self._kept(*self._tensors(workspace), *self.values, stream=workspace["stream"])
             return
         binary = self.kernel[self.grid](*self._tensors(workspace), *self.values, **self.options)
         if binary is not None:  # The interpreter makes none.
             self._kept = binary[self.grid]
+
+
+def current_stream(device: torch.device) -> int | None:
+    """Looked up once for all launches of a pass."""
+    return driver.active.get_current_stream(device.index) if device.type == "cuda" else None
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..operands import Inputs
 from . import buffers, tuning
 from .buffers import Buffers
 from .device import assignment, assignment_backward, branches, narrowing, parameter_gradients, scaling, sums
-from .launching import Launch, Workspace, aligned
+from .launching import Launch, Workspace, aligned, current_stream
 from .tuning import ceil_div, padded, power_of_2
 from .variants import Sizes, Variant, dense_like
 
@@ -40,15 +40,19 @@ class Pass:
             workspace[name] = torch.empty(shape, dtype=dtype, device=device)
         # Triton launches on the current device, whichever the tensors are on.
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            workspace["stream"] = current_stream(device)
             for step in self.steps:
                 step(workspace)
         return workspace
 
 
 class Plan:
-    """A variant of the kernels at given sizes. `like_x` has the shape and strides of x, and needs no data."""
+    """A variant of the kernels at given sizes.
 
-    def __init__(self, variant: Variant, sizes: Sizes, like_x: Tensor, channels_first: bool) -> None:
+    At most `splits` programs share a sample's sums. `like_x` has the shape and strides of x, and needs no data.
+    """
+
+    def __init__(self, variant: Variant, sizes: Sizes, splits: int, like_x: Tensor, channels_first: bool) -> None:
         self.variant, self.formula, self.sizes = variant, variant.formula, sizes
         self._chip = tuning.chip(variant.device)
         self._tile_positions = tuning.tile_positions(self.formula)
@@ -56,7 +60,7 @@ class Plan:
         self._shape, self._dense_strides = like_x.shape, dense_like(like_x, channels_first).stride()
         self._values = self._shared_values()
         self._saved = list(buffers.saved(self.formula, sizes.samples, sizes.positions))
-        self.forward_pass = self._plan_forward()
+        self.forward_pass = self._plan_forward(splits)
         self.backward_pass = self._plan_backward() if self.formula.wanted else None
 
     def forward(self, inputs: Inputs) -> tuple[Any, list[Any]]:
@@ -116,7 +120,7 @@ class Plan:
             return {}
         return {"weight_high": "weight", "gate_row": "gate_weight", "projection_rows": "covariance_projection"}
 
-    def _plan_forward(self) -> Pass:
+    def _plan_forward(self, most_splits: int) -> Pass:
         formula, samples, tiles = self.formula, self.sizes.samples, self._tiles
         allocated = buffers.forward(formula, samples, self.sizes.positions, tiles, self._tile_positions)
         sources = self._weight_sources()
@@ -131,11 +135,10 @@ class Plan:
         assigning = tuning.assignment_tiles(self.variant, self._chip)
         steps.append(self._launch(assignment.assign, (samples * tiles,), sources, assigning))
 
-        summing = tuning.sum_tiles(formula, padded(formula.clusters), self._chip)
+        summing = tuning.sum_tiles(self.variant, padded(formula.clusters), self._chip)
         blocks = ceil_div(formula.dim, summing.channels)
         allocated["block_squares"] = (samples, blocks, formula.clusters), torch.float32
-        span = ceil_div(tiles, max(2, tuning.splits_per_sample(formula, samples, tiles, self._chip)))
-        span = span if self.variant.split else tiles
+        span = ceil_div(tiles, most_splits)
         splits = ceil_div(tiles, span)
         steps.append(
             self._launch(
@@ -221,7 +224,7 @@ class Plan:
         # A channel gate scales each sample's sums, so no span may cross into the next sample.
         groups, group_tiles = (samples, self._tiles) if formula.has("channel_gate") else (1, samples * self._tiles)
         splits = ceil_div(group_tiles, span)
-        tiling = tuning.sum_tiles(formula, tuning.padded_rows(formula), self._chip)
+        tiling = tuning.sum_tiles(self.variant, tuning.padded_rows(formula), self._chip)
         unused = dict.fromkeys(("centroids", "sums", "residuals", "masses"), _NOTHING)
         return groups * splits, self._launch(
             sums.weighted_sums, (groups * splits * ceil_div(formula.dim, tiling.channels),),

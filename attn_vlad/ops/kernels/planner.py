@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..operands import Inputs, Settings
-from . import support, tuning
+from . import buffers, support, tuning
 from .variants import Formula, Variant, choose_precision, dense_like, is_readable, measure
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def find_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], req
     """`wanted` marks the inputs whose gradients will be asked for. If `required`, a refusal is an error."""
     x = inputs.x
     allow_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    parts = [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in inputs]
+    parts = [None if tensor is None else (tensor.dtype, tensor.shape, tensor.get_device()) for tensor in inputs]
     key = (settings, wanted, x.stride(), x.device, x.data_ptr() % 16 == 0, allow_tf32, *parts)
     route = _routes.get(key)
     if route is None:
@@ -71,9 +71,10 @@ def _make_route(
         like_x = dense_like(like_x, settings.channels_first)
     layout, sizes = measure(like_x, settings.channels_first, copies_x or x.data_ptr() % 16 == 0)
     formula = Formula.of(inputs, settings, wanted)
+    _check_inputs(inputs, buffers.input_shapes(formula, sizes.samples, sizes.positions))
     tiles = tuning.ceil_div(sizes.positions, tuning.tile_positions(formula))
-    split = tuning.splits_per_sample(formula, sizes.samples, tiles, tuning.chip(x.device)) > 1
-    variant = Variant(formula, layout, choose_precision(x.dtype, allow_tf32), split, x.device)
+    splits = tuning.splits_per_sample(formula, sizes.samples, tiles, tuning.chip(x.device))
+    variant = Variant(formula, layout, choose_precision(x.dtype, allow_tf32), splits > 1, x.device)
 
     if variant not in _faults:
         if not _is_capturing(x.device):
@@ -87,7 +88,18 @@ def _make_route(
 
     from .plan import Plan
 
-    return Route(Plan(variant, sizes, like_x, settings.channels_first), copies_x), variant in _faults
+    return Route(Plan(variant, sizes, splits, like_x, settings.channels_first), copies_x), variant in _faults
+
+
+def _check_inputs(inputs: Inputs, shapes: dict[str, tuple[int, ...]]) -> None:
+    """A kernel would read past the end of a tensor that is too small, or from another device, without a word."""
+    for name, shape in shapes.items():
+        tensor = getattr(inputs, name)
+        if tensor.shape != shape or tensor.device != inputs.x.device:
+            raise ValueError(
+                f"expected {name} of shape {list(shape)} on {inputs.x.device}, "
+                f"got {list(tensor.shape)} on {tensor.device}"
+            )
 
 
 def _find_fault(variant: Variant) -> str | None:

@@ -17,6 +17,8 @@ from .variants import Formula, dense_like
 
 _INPUTS = len(Inputs._fields)
 _FORMS = ("dot", "covariance")
+# Where a forward pass has taken the PyTorch path, it has saved nothing that the backward kernels could read.
+_unsaved: set[Formula] = set()
 _CALL = "Tensor?[] tensors, int[] flags, float[] numbers, bool[] wanted"
 
 
@@ -95,6 +97,7 @@ def _forward_op(tensors: list, flags: list, numbers: list, wanted: list) -> list
     if route.plan is not None:
         descriptors, saved = route.plan.forward(route.readable(inputs))
         return [descriptors, *saved]
+    _unsaved.add(Formula.of(inputs, settings, tuple(wanted)))
     with torch.no_grad(), full_precision(inputs.x):
         return [stages.pool(inputs, settings, "torch"), *_empty_results(inputs, settings, wanted)[1:]]
 
@@ -110,7 +113,7 @@ def _backward_op(
 ) -> list[Tensor]:
     inputs, settings, required = _unpack(tensors, flags, numbers)
     route = find_route(inputs, settings, tuple(wanted), required)
-    if route.plan is None:
+    if route.plan is None or (_unsaved and Formula.of(inputs, settings, tuple(wanted)) in _unsaved):
         return present_only(backward_by_reference(inputs, settings, wanted, upstream))
     return present_only(route.plan.backward(route.readable(inputs), saved, upstream))
 

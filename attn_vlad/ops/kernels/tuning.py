@@ -82,7 +82,7 @@ def assignment_tiles(variant: Variant, on: Chip) -> Tiles:
             registers = 128
         elif formula.choices <= 32 and not formula.narrows_weights:
             registers = 168
-    return _fit(Tiles(32 if is_narrow else 64, _warps(formula), 4, registers), channel_bytes, on)
+    return _fit(Tiles(32 if is_narrow else 64, _warps(variant), 4, registers), channel_bytes, on)
 
 
 def assignment_backward_tiles(variant: Variant, on: Chip) -> Tiles:
@@ -90,18 +90,23 @@ def assignment_backward_tiles(variant: Variant, on: Chip) -> Tiles:
     channel_bytes = formula.dtype().itemsize * (tile_positions(formula) + _loaded_rows(formula))
     channel_bytes += formula.operand_dtype.itemsize * padded(formula.choices)
     if variant.precision == "bf16":
-        return _fit(Tiles(64, _warps(formula), 3), channel_bytes, on)
+        return _fit(Tiles(64, _warps(variant), 3), channel_bytes, on)
     # Widened or split operands take further places.
     copies = 3 if variant.precision == "tf32x3" else 2
-    return _fit(Tiles(32, _warps(formula), 3), copies * channel_bytes, on)
+    return _fit(Tiles(32, _warps(variant), 3), copies * channel_bytes, on)
 
 
-def sum_tiles(formula: Formula, columns: int, on: Chip) -> Tiles:
+def sum_tiles(variant: Variant, columns: int, on: Chip) -> Tiles:
     """For sums with `columns` coefficients at each position."""
+    formula = variant.formula
     stage_bytes = tile_positions(formula) * formula.operand_dtype.itemsize * (64 + columns)
-    if formula.dtype() != torch.bfloat16:
-        stage_bytes *= 2
-    return Tiles(64, _warps(formula), max(1, min(4, on.shared_bytes // stage_bytes)))
+    stages = on.shared_bytes // stage_bytes
+    if variant.precision != "bf16":
+        # Widened or split operands take the room of further stages.
+        stages -= 2 if variant.precision == "tf32x3" else 1
+        if not _buffers_every_stage(on):
+            stages += 1
+    return Tiles(64, _warps(variant), max(1, min(4, stages)))
 
 
 def splits_per_sample(formula: Formula, samples: int, tiles: int, on: Chip) -> int:
@@ -153,8 +158,15 @@ def _is_as_measured(variant: Variant, on: Chip) -> bool:
     return on.capability == 90 and variant.precision == "bf16" and formula.choices <= 64 and is_plain
 
 
-def _warps(formula: Formula) -> int:
-    return 4 if formula.choices <= 64 else 8
+def _warps(variant: Variant) -> int:
+    formula = variant.formula
+    splits_many_operands = variant.precision == "tf32x3" and formula.has("covariance_projection")
+    return 8 if formula.choices > 64 or splits_many_operands else 4
+
+
+def _buffers_every_stage(on: Chip) -> bool:
+    """Where products read shared memory while they run, as on Hopper, the last stage needs a buffer too."""
+    return 90 <= on.capability < 120
 
 
 def _loaded_rows(formula: Formula) -> int:
@@ -167,8 +179,7 @@ def _fit(tiles: Tiles, channel_bytes: int, on: Chip) -> Tiles:
     """`tiles`, with fewer stages and then fewer channels until its pipeline fits in shared memory."""
     channels, stages = tiles.channels, tiles.stages
     while True:
-        # Where products read shared memory while they run, as on Hopper, every stage needs a buffer.
-        buffers = stages if 90 <= on.capability < 120 else max(1, stages - 1)
+        buffers = stages if _buffers_every_stage(on) else max(1, stages - 1)
         if buffers * channels * channel_bytes <= on.shared_bytes - 8192 or (channels, stages) == (16, 1):
             return tiles._replace(channels=channels, stages=stages)
         if stages > 3 or channels == 16:
