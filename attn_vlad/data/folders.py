@@ -38,10 +38,10 @@ def report_unsupported(counts: Counter[str]) -> None:
 
 def is_listed(name: str) -> bool:
     """Whether `walk_photos` gives a file that has this path below its root."""
-    return Path(name).suffix.lower() in SUFFIXES and not any(map(_is_hidden, name.split("/")))
+    return Path(name).suffix.lower() in SUFFIXES and not any(map(is_hidden, name.split("/")))
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _HIDDEN
 
 
@@ -75,7 +75,7 @@ def walk_photos(
             on_error(prefix, error)
             continue
         for entry in entries:
-            if _is_hidden(entry.name):
+            if is_hidden(entry.name):
                 continue
             suffix = os.path.splitext(entry.name)[1].lower()  # noqa: PTH122
             try:

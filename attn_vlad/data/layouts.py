@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .folders import _is_hidden, is_listed
+from .folders import is_hidden, is_listed
 from .labelled import report_left_out, some
 
 EXPECTED = "train/CLASS/PHOTO beside val/CLASS/PHOTO, or CLASS/PHOTO alone"
@@ -41,13 +41,13 @@ def find_layout(root: Path) -> Layout:
 def subfolders(folder: Path) -> list[Path]:
     """Those that are not hidden, links included, in sorted order."""
     with os.scandir(folder) as entries:
-        return sorted(folder / entry.name for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
+        return sorted(folder / entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name))
 
 
 def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The files below `folder` that are not hidden. Links are followed, unless they lead back to a folder `above`."""
     if (real := folder.resolve()) not in above:
-        yield from sorted(entry for entry in folder.iterdir() if not _is_hidden(entry.name) and entry.is_file())
+        yield from sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name) and entry.is_file())
         for inner in subfolders(folder):
             yield from walk_files(inner, above | {real, *real.parents})
 

@@ -72,6 +72,7 @@ def centre_head(model: Network, batches: Features) -> None:
     if model.head is not None:
         with evaluating(model):
             model.head.centre.copy_(torch.cat([model.head_input(*batch) for batch in batches]).mean(0))
+        model.head.needs_fitting = False
 
 
 @torch.no_grad()

@@ -149,4 +149,6 @@ def _unfitted_in_release_0_1(model: Model, config: dict[str, Any]) -> list[str]:
         are_unit = bool(((centroids.norm(dim=1) - 1).abs() < tolerance).all())
         if are_unit and torch.allclose(weights["assign.weight"][: len(start)].float(), start, tolerance, tolerance):
             unfitted.append("pool")
+    if model.head is not None and not model.head.centre.any():
+        unfitted.append("head")
     return unfitted

@@ -30,7 +30,7 @@ class Reduction(nn.Linear, Fittable):
         return (sample - mean) @ weight.T
 
 
-class Head(nn.Linear):
+class Head(nn.Linear, Fittable):
     """A linear classifier on vectors less their `centre`. Pooled vectors share a large mean, which slows learning."""
 
     centre: Tensor
@@ -40,9 +40,10 @@ class Head(nn.Linear):
         self.register_buffer("centre", torch.zeros(in_features))
 
     def reset_parameters(self) -> None:
-        super().reset_parameters()
+        nn.Linear.reset_parameters(self)
         for centre in self.buffers():
             centre.zero_()
+        self.needs_fitting = True
 
     def forward(self, input: Tensor, dropout: float = 0.0) -> Tensor:
         return super().forward(nn.functional.dropout(input - self.centre, dropout, self.training))

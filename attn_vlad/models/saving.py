@@ -75,7 +75,8 @@ def config_text(config: dict[str, Any]) -> str:
 
 
 def fittable_parts(model: Network) -> dict[str, Fittable]:
-    return {"pool": model.pool} if model.reduce is None else {"reduce": model.reduce, "pool": model.pool}
+    parts = {"reduce": model.reduce, "pool": model.pool, "head": model.head}
+    return {name: part for name, part in parts.items() if part is not None}
 
 
 def _pool_config(pool: Pooling) -> dict[str, Any]:

@@ -13,8 +13,7 @@ _IMAGES, _CLIPS = 512, 128
 
 
 def has_new_head(model: Model) -> bool:
-    """Whether it has a head that was never given a centre."""
-    return model.head is not None and not model.head.centre.any()
+    return model.head is not None and model.head.needs_fitting
 
 
 @torch.no_grad()
