@@ -38,7 +38,9 @@ def their_input(name, file, size):
     image = Image.open(file)
     if name.startswith(("salad", "vlad-buff")):
         return tv.normalize(tv.to_tensor(tv.resize(image, size)), *IMAGENET)[None]
-    return tv.normalize(tv.resize(tv.to_tensor(image), size), *IMAGENET)[None]
+    mode = tv.InterpolationMode("bicubic" if name.startswith("boq") else "bilinear")
+    resized = tv.resize(tv.to_tensor(image), size, mode, antialias=not name.startswith("supervlad"))
+    return tv.normalize(resized, *IMAGENET)[None]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from ..layers.recorded import Recorded
 from ..registry import Registry, Subclass
 
 ImageSize = int | tuple[int, int] | list[int]
+Resampling = Literal[
+    "fast", "pillow_bilinear", "torch_bilinear", "torch_bilinear_aliased", "torch_bicubic", "opencv_area"
+]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HEAD_OUTPUTS = ("pre_logits", "logits")
 """Values of `features` that give a classifier's last hidden layer, or its output."""
@@ -49,7 +52,7 @@ class Preprocessing:
     use_exif: bool = True
     """Turn a photo upright as its EXIF tag says."""
     max_side: int = 4096
-    resampling: Literal["fast", "pillow_bilinear", "torch_bilinear", "opencv_area"] = "fast"
+    resampling: Resampling = "fast"
     """"fast" is bicubic, after decoding a JPEG at a reduced scale. The rest give other projects' pixels exactly."""
 
     def __post_init__(self) -> None:
@@ -64,7 +67,7 @@ class Preprocessing:
             raise ValueError(f"expected a max_side of at least 1, got {self.max_side}")
         check_choice("use_exif", self.use_exif, (True, False))
         check_choice("resize", self.resize, ("area", "stretch", "keep"))
-        check_choice("resampling", self.resampling, ("fast", "pillow_bilinear", "torch_bilinear", "opencv_area"))
+        check_choice("resampling", self.resampling, get_args(Resampling))
 
     def resized(self, size: ImageSize) -> Self:
         """The same rule for another `size`."""

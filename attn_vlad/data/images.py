@@ -125,8 +125,9 @@ def _resized(image: Image.Image, size: tuple[int, int], resampling: str) -> Tens
             cv2 = require("cv2", "export")
             array = cv2.resize(array, size[::-1], interpolation=cv2.INTER_AREA)
     pixels = torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
-    if resampling == "torch_bilinear":
-        return interpolate(pixels[None].float(), size, mode="bilinear", antialias=True)[0]
+    if resampling.startswith("torch_"):
+        mode = "bicubic" if resampling == "torch_bicubic" else "bilinear"
+        return interpolate(pixels[None].float(), size, mode=mode, antialias=resampling != "torch_bilinear_aliased")[0]
     return pixels
 
 

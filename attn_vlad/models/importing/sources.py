@@ -78,9 +78,9 @@ _SQUARE = replace(_IMAGENET, size=(322, 322), resize="stretch", multiple=14)
 PREPROCESSING = {
     "megaloc": replace(_SQUARE, resampling="torch_bilinear"),
     "salad": replace(_SQUARE, resampling="pillow_bilinear"),
-    "boq": replace(_SQUARE, resampling="torch_bilinear"),
+    "boq": replace(_SQUARE, resampling="torch_bicubic"),
     "vlad-buff": replace(_SQUARE, resampling="pillow_bilinear"),
-    "supervlad": replace(_SQUARE, resampling="torch_bilinear"),
+    "supervlad": replace(_SQUARE, resampling="torch_bilinear_aliased"),
 }
 BOQ_RESNET_SIZE = (384, 384)
 
