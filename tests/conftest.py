@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from attn_vlad.backbones.base import BACKBONES
+from attn_vlad.layers import POOLS
 from attn_vlad.ops import fused, fused_normalize
 
 from .cases import count_calls
@@ -26,6 +28,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_registries(monkeypatch):
+    """What a test or a page of the docs registers ends with it."""
+    for registry in (POOLS, BACKBONES):
+        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 
 
 @pytest.fixture(scope="session")

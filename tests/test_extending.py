@@ -12,17 +12,9 @@ import torch
 from torch import nn
 
 import attn_vlad as av
-from attn_vlad.backbones.base import BACKBONES
-from attn_vlad.layers import POOLS
 
 from .photos import frame, tiny_model, write_photos
 from .test_docs import PAGES, ROOT
-
-
-@pytest.fixture(autouse=True)
-def _own_registries(monkeypatch):
-    for registry in (POOLS, BACKBONES):
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 
 
 def small(pool, **options):

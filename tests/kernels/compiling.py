@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 
 from attn_vlad.ops.kernels import launching, planner, support, tuning
 
@@ -42,6 +43,16 @@ def pretend(capability):
     support._is_ampere_or_later = lambda _: True
     planner._find_fault = lambda _: None
     planner._routes.clear()
+
+
+def stop_at_llvm():
+    """Leave out LLVM's optimiser and ptxas, which take most of the time. Use a cache that nothing else reads.
+
+    Triton has raised its own errors by then, and laid out the shared memory.
+    """
+    nvidia.llvm.optimize_module = lambda *_, **__: None
+    nvidia.CUDABackend.make_ptx = lambda self, source, metadata, *_: metadata.update(name="") or ""
+    nvidia.CUDABackend.make_cubin = lambda *_: b""
 
 
 def launches_of(layer, x, *extras, backward=True):

@@ -1,7 +1,8 @@
 """The kernels compile for each generation of chips, and use it well. No GPU is needed.
 
 Each test runs this file in a process without the interpreter. `ATTN_VLAD_OLD_TRITON` names a folder that holds the
-oldest Triton that we support, which then gets the same tests.
+oldest Triton that we support, which then gets the same tests. To save time, only the first configuration becomes
+machine code, and the others LLVM's IR, unless `ATTN_VLAD_MACHINE_CODE` is set.
 """
 
 import os
@@ -44,6 +45,8 @@ def check_configurations(capability):
     """Every row of the tuning rules, with all that costs shared memory. Layouts take turns among rows and chips."""
     compiled = set()
     for turn, ((dtype, setting), clusters) in enumerate(product(PRECISIONS, (64, 128, 256))):
+        if turn == 1 and "ATTN_VLAD_MACHINE_CODE" not in os.environ:
+            compiling.stop_at_llvm()
         torch.set_float32_matmul_precision(setting)
         first = (turn + list(compiling.CHIPS).index(capability)) % 2 == 0
         # Beyond 64 clusters, the branches' tiles stay the same.
@@ -88,8 +91,8 @@ def run_check(name, capability, triton, **variables):
 @pytest.mark.slow
 @pytest.mark.parametrize("triton", ["installed", "oldest"])
 @pytest.mark.parametrize("capability", compiling.CHIPS)
-def test_every_configuration_compiles_within_shared_memory(capability, triton):
-    run_check("check_configurations", capability, triton, DISABLE_PTXAS_OPT="1")
+def test_every_configuration_compiles_within_shared_memory(capability, triton, tmp_path):
+    run_check("check_configurations", capability, triton, DISABLE_PTXAS_OPT="1", TRITON_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.slow

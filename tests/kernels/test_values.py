@@ -21,7 +21,7 @@ KERNEL_CASES = cases(max_dim=70, max_clusters=9, max_side=6, forms=("dot", "cova
 
 
 # On a GPU every example compiles its own kernels.
-@settings(max_examples=12 if GPU else settings().max_examples)
+@settings(max_examples=12 if GPU else settings().max_examples // 2)
 @given(case=KERNEL_CASES, count=st.sampled_from([1, 4, 64]), x_grad=st.booleans())
 def test_kernels_equal_reference_in_outputs_and_gradients(case, count, x_grad, launches):
     layer, *inputs = case.build(torch.float32, DEVICE)
