@@ -2,7 +2,8 @@
 
 Each test runs this file in a process without the interpreter. `ATTN_VLAD_OLD_TRITON` names a folder that holds the
 oldest Triton that we support, which then gets the same tests. To save time, only the first configuration becomes
-machine code, and the others LLVM's IR, unless `ATTN_VLAD_MACHINE_CODE` is set.
+machine code everywhere. On each chip, the two Tritons share the others, and stop at LLVM's IR. `ATTN_VLAD_EVERY_KERNEL`
+turns both savings off.
 """
 
 import os
@@ -45,8 +46,11 @@ def check_configurations(capability):
     """Every row of the tuning rules, with all that costs shared memory. Layouts take turns among rows and chips."""
     compiled = set()
     for turn, ((dtype, setting), clusters) in enumerate(product(PRECISIONS, (64, 128, 256))):
-        if turn == 1 and "ATTN_VLAD_MACHINE_CODE" not in os.environ:
+        if turn > 0 and "ATTN_VLAD_EVERY_KERNEL" not in os.environ:
             compiling.stop_at_llvm()
+            is_oldests_turn = (turn + list(compiling.CHIPS).index(capability) // 2) % 2 == 0
+            if is_oldests_turn != compiling.triton.__version__.startswith("3.6."):
+                continue
         torch.set_float32_matmul_precision(setting)
         first = (turn + list(compiling.CHIPS).index(capability)) % 2 == 0
         # Beyond 64 clusters, the branches' tiles stay the same.

@@ -163,7 +163,7 @@ class Plan:
                 scaling.scale_descriptors,
                 (samples, programs),
                 sources,
-                tuning.scaling_tiles(self.variant, backward=False),
+                tuning.scaling_tiles(self.variant, self._chip, backward=False),
                 **blocking,
             )
         )
@@ -189,7 +189,10 @@ class Plan:
         programs = ceil_div(formula.clusters, tuning.rows_to_scale(formula))
         steps.append(
             self._launch(
-                scaling.scale_backward, (samples, programs), sources, tuning.scaling_tiles(self.variant, backward=True)
+                scaling.scale_backward,
+                (samples, programs),
+                sources,
+                tuning.scaling_tiles(self.variant, self._chip, backward=True),
             )
         )
 

@@ -136,13 +136,13 @@ def rows_to_scale(formula: Formula) -> int:
     return max(1, min(8, 4096 // power_of_2(formula.dim)))
 
 
-def scaling_tiles(variant: Variant, backward: bool) -> Tiles:
+def scaling_tiles(variant: Variant, on: Chip, backward: bool) -> Tiles:
     """A program takes whole rows."""
     formula, registers = variant.formula, None
     if variant.precision == "bf16" and not formula.has("channel_gate") and formula.dim > 256:
         if backward:
             registers = 128
-        elif not formula.branches:
+        elif _is_as_measured(variant, on) and not formula.branches:
             registers = 40
     return Tiles(power_of_2(formula.dim), registers=registers)
 

@@ -83,36 +83,29 @@ def assign_backward(
         probabilities = softmax(scores, bias, k, CHOICES)
 
     # Through the sums and masses. `radial` gathers the gradient along the descriptor, which its L2 removes.
-    assigned = probabilities * factor[:, None]
-    exact_shares = assigned * scale[:, None]
-    shares = as_operand(exact_shares, PRECISION)
-    d_log_assigned = d_shares * exact_shares
-    radial = tl.sum(d_log_assigned, 1)
-    d_mass = 0.0
+    d_assigned = d_shares * scale[:, None]
+    d_log_assigned = probabilities * d_assigned
+    radial = tl.sum(d_log_assigned, 1) * factor
     if d_masses is not None:
         d_mass = tl.load(d_masses + sample * CLUSTERS + k, k < CLUSTERS, 0)[None, :]
-        d_log_assigned += assigned * d_mass
-    d_log_factor = tl.sum(d_log_assigned, 1)
-    # A factor or an assignment of zero still has a gradient, which those of their logarithms would not show.
-    d_assigned = d_shares * scale[:, None] + d_mass
+        d_assigned += d_mass
+        d_log_assigned += probabilities * d_mass
+    d_factor = tl.sum(d_log_assigned, 1)
+    rows = (tile_id * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     if d_assignments is not None:
         offsets = (sample * positions + n)[:, None] * CHOICES + k[None, :]
         tl.store(d_assignments + offsets, d_assigned * factor[:, None], inside(n < positions, k, CHOICES))
-    if d_weights is not None:
-        d_weight = tl.sum(probabilities * d_assigned, 1)
-        if not GATE_DESCRIPTORS:
-            d_weight *= gate
+    shares = as_operand(probabilities * (factor * scale)[:, None], PRECISION)
 
     # Through the softmax.
-    rows = (tile_id * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     if weight_high is not None:
-        d_logits = d_log_assigned - probabilities * d_log_factor[:, None]
-        if tile_d_biases is not None:
-            tl.store(tile_d_biases + tile_id * (CHOICES + 1) + k, tl.sum(d_logits, 0), k < CHOICES)
+        d_logits = (d_log_assigned - probabilities * d_factor[:, None]) * factor[:, None]
         radial += tl.sum(d_logits * scores, 1)
         to_weight = as_operand(d_logits * scale[:, None], PRECISION)
         if d_scores is not None:
             tl.store(d_scores + rows * BLOCK_CHOICES + k[None, :], to_weight)
+        if tile_d_biases is not None:
+            tl.store(tile_d_biases + tile_id * (CHOICES + 1) + k, tl.sum(d_logits, 0), k < CHOICES)
 
     # Through the covariance, whose terms are `gated_weight` times the projections.
     gated_weight = gate * weight
@@ -124,8 +117,12 @@ def assign_backward(
         to_projection = as_operand(d_terms * gated_weight[:, None], PRECISION)
         if d_projected is not None:
             tl.store(d_projected + rows * BLOCK_E + e[None, :], to_projection)
+    if not GATE_DESCRIPTORS:
+        d_gated_weight += d_factor
     if d_weights is not None:
-        d_weight += d_gated_weight * gate
+        d_weight = d_gated_weight * gate
+        if GATE_DESCRIPTORS:
+            d_weight += d_factor
         tl.store(d_weights + sample * positions + n, tl.where(used, d_weight, 0.0), n < positions)
 
     # Through the spatial gate.
@@ -133,8 +130,6 @@ def assign_backward(
         d_log_gate = d_gated_weight * gated_weight
         if GATE_DESCRIPTORS:
             d_log_gate += radial
-        else:
-            d_log_gate += d_log_factor
         d_gate_score = d_log_gate * (1 - gate / 2)
         radial += d_gate_score * gate_score
         to_gate = d_gate_score * inverse
