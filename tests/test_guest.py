@@ -21,6 +21,11 @@ MODULES = {
     "isa": lambda: av.StackedISA(1, 8, (20, 10)),
     "multi-scale": lambda: av.MultiScale("test_resnet", pretrained=False),
     "resnet model": lambda: av.create_model("test_resnet", pretrained=False, num_classes=3, reduce_dim=8),
+    "timm's layer scale": lambda: av.create_model("test_convnext", "avg", pretrained=False),
+    "torchvision's": lambda: av.create_model(
+        "torchvision/convnext_tiny", "avg", pretrained=False, features="features.1"
+    ),
+    "combined": lambda: av.combine_models([av.create_model("test_resnet", "gem", pretrained=False)]),
     "vit model": lambda: av.create_model("test_vit", pretrained=False, num_clusters=2),
 }
 
@@ -37,9 +42,7 @@ def test_reset_parameters_leaves_nothing_of_empty_memory(name):
     module.reset_parameters()
     for key, value in module.state_dict().items():
         assert not (value == 777).any(), key
-        # timm's networks zero some weights only as they are built.
-        if "backbone.network." not in key and not key.startswith("network."):
-            assert value.any() == new.state_dict()[key].any(), key
+        assert value.any() == new.state_dict()[key].any(), key
 
 
 def test_modules_may_be_reset_one_by_one_from_the_outside_in():

@@ -150,11 +150,24 @@ class Backbone(Recorded):
                 raise UnsupportedModelError(f"expected a map [B,D,h,w] or tokens [B,N,D] of the backbone, got {found}")
             self.record_shape(output)
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Give random weights to all parts that know how, inner ones first."""
+        """Give the weights and buffers those of a new, untrained backbone."""
+        # For parts that were added to the network later, which a new one lacks.
         for part in reversed(list(self.modules())[1:]):
             if callable(reset := getattr(part, "reset_parameters", None)):
                 reset()
+        with torch.device("cpu"), torch.enable_grad():
+            new = self._untrained()
+        values = dict(chain(new.named_parameters(), new.named_buffers()))
+        for name, tensor in chain(self.named_parameters(), self.named_buffers()):
+            if name in values and values[name].shape == tensor.shape:
+                tensor.copy_(values[name])
+
+    def _untrained(self) -> nn.Module:
+        """A new backbone like this one. Nothing is downloaded."""
+        untrained = {"pretrained": False} if "pretrained" in self.arguments else {}
+        return type(self)(**self.arguments | untrained)
 
     def no_weight_decay(self) -> set[str]:
         """The names of parameters that must not decay, such as a transformer's position embedding."""

@@ -16,7 +16,15 @@ from .base import (
 from .facets import FACETS, cut_at_facet
 from .grid_pools import replace_grid_pools
 from .pruning import drop_unused
-from .timm_networks import create_network, is_foreign, name_of, preprocessing_of, stage_index, stage_maps
+from .timm_networks import (
+    create_network,
+    is_foreign,
+    name_of,
+    preprocessing_of,
+    registered_name,
+    stage_index,
+    stage_maps,
+)
 
 
 class TimmBackbone(Backbone):
@@ -78,11 +86,9 @@ class TimmBackbone(Backbone):
         network, options = create_network(name, pretrained, image_size, options)
         return cls(network, features, image_size, options)
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        # Tokens and position embeddings belong to no module that resets them.
-        if hasattr(self.network, "init_weights"):
-            self.network.init_weights()
+    def _untrained(self) -> Self:
+        name, size = registered_name(self.config["name"]), list(self.preprocessing.size)
+        return self.create(name, False, self.config["features"], size, self.config["options"])
 
     def forward(self, images: Tensor, with_class_token: bool = False) -> Any:
         if self._stage is not None:

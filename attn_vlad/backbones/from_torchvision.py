@@ -121,6 +121,10 @@ class TorchvisionBackbone(Backbone):
             network = _without_classifier(name, options)
         return cls(network, features, image_size, name, options)
 
+    def _untrained(self) -> Self:
+        size = list(self.preprocessing.size)
+        return self.create(self.config["name"], False, self.config["features"], size, self.config["options"])
+
     def forward(self, images: Tensor) -> Tensor:
         output = self.network(images)
         if self._whole:

@@ -78,10 +78,6 @@ class StackedISA(Backbone):
         options = {"frames": frames, "side": side, "filters": filters, "drop": self.drop}
         return {"kind": "isa", "name": "stacked_isa", "features": None, "options": options}
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.activity_quantiles.fill_(torch.nan)
-
     def forward(self, x: Tensor) -> Tensor:
         first = self.first_responses(self._grey(x))
         second = pair_norms(self.second(first))

@@ -12,7 +12,16 @@ from ..layers.weights import ZeroLinear
 from .base import Backbone, ImageSize, UnsupportedModelError, evaluating
 from .grid_pools import replace_grid_pools
 from .pruning import drop_unused
-from .timm_networks import create_network, is_foreign, is_timm_name, name_of, preprocessing_of, stage_index, stage_maps
+from .timm_networks import (
+    create_network,
+    is_foreign,
+    is_timm_name,
+    name_of,
+    preprocessing_of,
+    registered_name,
+    stage_index,
+    stage_maps,
+)
 
 _HEADS, _HEAD_WIDTH = 2, 32
 
@@ -77,6 +86,10 @@ class MultiScale(Backbone):
         self.attention = _SelfAttention(max(widths) if merge == "add" else sum(widths)) if attention else None
         with evaluating(self):
             self.record_shape(drop_unused(self, example))
+
+    def _untrained(self) -> "MultiScale":
+        name, size = registered_name(self.config["name"]), list(self.preprocessing.size)
+        return MultiScale(name, self.config["features"], pretrained=False, image_size=size, **self.config["options"])
 
     def forward(self, images: Tensor) -> Tensor:
         stages = stage_maps(self.network, images, self._stages)

@@ -54,6 +54,10 @@ class Ensemble(Backbone):
     def networks(self) -> list[Backbone]:
         return [network for member in self.parts() for network in member.backbone.networks()]
 
+    def reset_parameters(self) -> None:
+        for member in self.parts():
+            member.reset_parameters()
+
     def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
         for member in self.parts():
             member.backbone.lower_precision(dtype)
