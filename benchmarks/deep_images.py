@@ -12,7 +12,7 @@ from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.data import list_photos
-from attn_vlad.retrieval.evaluation import evaluate
+from attn_vlad.retrieval.measuring.evaluation import evaluate
 
 # The file's suffix, its type, and the values of black and white.
 KINDS = {

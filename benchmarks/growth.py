@@ -19,8 +19,8 @@ import torch
 import attn_vlad as av
 from attn_vlad.data.samples import Images
 from attn_vlad.data.splits import class_folders
-from attn_vlad.retrieval import hloc
-from attn_vlad.retrieval.report import write_report
+from attn_vlad.retrieval.outputs import hloc
+from attn_vlad.retrieval.outputs.report import write_report
 from attn_vlad.training import MixedRotations, RotationAndColour
 
 from .timing import Job, machine, print_table, wall_clock

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from attn_vlad.backbones import Preprocessing
-from attn_vlad.retrieval.encoder import DEFAULT_MODEL
+from attn_vlad.retrieval.describing.default_model import DEFAULT_MODEL
 
 
 class PlainPipeline:

@@ -18,9 +18,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import attn_vlad as av
-from attn_vlad.retrieval import matching, patches, truth
-from attn_vlad.retrieval.encoder import SHARPNESS, Encoder, retrieval_model
-from attn_vlad.retrieval.searcher import SHORTLIST
+from attn_vlad.retrieval.describing import patches
+from attn_vlad.retrieval.describing.default_model import SHARPNESS, retrieval_model
+from attn_vlad.retrieval.describing.encoder import Encoder
+from attn_vlad.retrieval.measuring import truth
+from attn_vlad.retrieval.searching import matching
+from attn_vlad.retrieval.searching.searcher import SHORTLIST
 
 from .plain_pipeline import PlainPipeline, hard_vlad
 from .timing import print_table

@@ -20,7 +20,7 @@ from torch.nn.functional import normalize
 
 import attn_vlad as av
 from attn_vlad.ops.products import product
-from attn_vlad.retrieval.vectors import Vectors
+from attn_vlad.retrieval.searching.vectors import Vectors
 
 from .timing import machine, print_table
 

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 import attn_vlad as av
-from attn_vlad.retrieval.encoder import retrieval_model
+from attn_vlad.retrieval.describing.default_model import retrieval_model
 
 from .plain_pipeline import PlainPipeline, hard_vlad
 from .timing import interleave, machine, print_table

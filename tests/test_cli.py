@@ -17,7 +17,7 @@ from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.cli import main, targets
-from attn_vlad.retrieval import evaluation, truth
+from attn_vlad.retrieval.measuring import evaluation, truth
 
 from .checkpoints import Original
 from .photos import frame, write_photos

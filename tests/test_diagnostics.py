@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 
 import attn_vlad as av
-from attn_vlad.retrieval import diagnostics
+from attn_vlad.retrieval.measuring import diagnostics
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4, max_size=40), st.sampled_from([0, 1000]))

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import attn_vlad as av
-from attn_vlad.retrieval import UnusableIndexError, storage
+from attn_vlad.retrieval import UnusableIndexError
+from attn_vlad.retrieval.storing import storage
 
 from .photos import frame, tiny_model, write_photos
 from .processes import torchrun
@@ -20,7 +21,8 @@ from .processes import torchrun
 INTERRUPTED = """
 import os, signal, sys, time
 from attn_vlad.cli import main
-from attn_vlad.retrieval import catalogue, storage
+from attn_vlad.retrieval import catalogue
+from attn_vlad.retrieval.storing import storage
 how, target, nth = sys.argv[1:4]
 owner = storage if target == "fingerprint" else catalogue.Catalogue
 original, calls = getattr(owner, target), []
@@ -102,7 +104,7 @@ def test_two_processes_share_the_photos_and_give_one_index(job, tmp_path):
     (script := tmp_path / "counted.py").write_text(
         "import os\n"
         "from attn_vlad.cli import main\n"
-        "from attn_vlad.retrieval import encoder\n"
+        "from attn_vlad.retrieval.describing import encoder\n"
         "digest = encoder.file_digest\n"
         "encoder.file_digest = lambda path: os.write(1, os.environ['RANK'].encode()) and digest(path)\n"
         "main()\n"

@@ -14,8 +14,11 @@ from PIL import Image
 import attn_vlad as av
 from attn_vlad.data.images import PhotoError, load_pixels
 from attn_vlad.models.fitting import fit_to_sample
-from attn_vlad.retrieval import Summary, encoder, matching, patches, storage, vectors, writer
-from attn_vlad.retrieval.report import descriptor_shares
+from attn_vlad.retrieval import Summary
+from attn_vlad.retrieval.describing import encoder, patches
+from attn_vlad.retrieval.outputs.report import descriptor_shares
+from attn_vlad.retrieval.searching import matching, vectors
+from attn_vlad.retrieval.storing import storage, writer
 
 from .photos import frame, tiny_model, write_photos
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import attn_vlad as av
-from attn_vlad.retrieval import patches, vectors
+from attn_vlad.retrieval.describing import patches
+from attn_vlad.retrieval.searching import vectors
 
 from .photos import frame, write_photos
 
@@ -18,7 +19,8 @@ from .photos import frame, write_photos
 ON_A_MAC = """
 import sys, torch, attn_vlad.models, attn_vlad.data, filelock
 sys.platform = "darwin"
-from attn_vlad.retrieval import Index, vectors
+from attn_vlad.retrieval import Index
+from attn_vlad.retrieval.searching import vectors
 sys.platform = "linux"
 from tests.photos import frame
 vectors.EXACT_PHOTOS = 20
@@ -45,7 +47,7 @@ def test_on_a_mac_faiss_and_torch_never_share_a_process(tmp_path, model_folder):
 def test_faiss_s_process_has_no_torch_gives_the_same_answers_and_is_replaced(tmp_path, model_folder, monkeypatch):
     index = av.Index.build([frame(seed) for seed in range(5)], tmp_path / "index", model_folder)
     expected = index.search(frame(9), rerank=False)
-    monkeypatch.setattr("attn_vlad.retrieval.faiss_process.SHARES_A_PROCESS", False)
+    monkeypatch.setattr("attn_vlad.retrieval.searching.faiss_process.SHARES_A_PROCESS", False)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     index = av.Index.open(index.path)

@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 
 import attn_vlad as av
 from attn_vlad.data.samples import Features
-from attn_vlad.retrieval import Summary, UnusableIndexError, listing
+from attn_vlad.retrieval import Summary, UnusableIndexError
+from attn_vlad.retrieval.storing import listing
 from attn_vlad.training import Classification, Recipe, loop, train
 
 from .photos import frame, swap, write_photos

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import attn_vlad as av
-from attn_vlad.retrieval import truth
-from attn_vlad.retrieval.evaluation import evaluate
+from attn_vlad.retrieval.measuring import truth
+from attn_vlad.retrieval.measuring.evaluation import evaluate
 
 from .photos import tiny_model, write_photos
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..layers.inputs import check_choice, check_count
 from ..layers.recorded import Recorded
+from ..ops import products
 from ..registry import Registry, Subclass
 
 ImageSize = int | tuple[int, int] | list[int]
@@ -190,6 +191,11 @@ class Backbone(Recorded):
     def lower_precision(self, dtype: torch.dtype) -> torch.dtype:
         """Cast the weights that bear `dtype`, and return the dtype that inputs should then have."""
         self.to(dtype)
+        if dtype == torch.bfloat16 and products.ONEDNN_IS_FASTER and self.like_weights().is_cpu:
+            # Here timm's fused attention goes through MKL, and takes twice as long as its plain form through oneDNN.
+            for part in self.modules():
+                if hasattr(part, "fused_attn"):
+                    part.fused_attn = False  # type: ignore[assignment]
         return dtype
 
     def for_size(self, size: ImageSize) -> Self:

@@ -13,7 +13,7 @@ from .output import print_guesses, print_matches, print_scores, print_summary, p
 
 if TYPE_CHECKING:
     from ..retrieval import Index
-    from ..retrieval.searcher import Answer
+    from ..retrieval.searching.searcher import Answer
 
 app = typer.Typer(
     help="Photo search with VLAD descriptors.",
@@ -48,8 +48,8 @@ def demo(
 
     from ..data.folders import list_photos
     from ..retrieval import Index
-    from ..retrieval.demo import copy_samples, make_views
-    from ..retrieval.report import write_report
+    from ..retrieval.outputs.demo import copy_samples, make_views
+    from ..retrieval.outputs.report import write_report
 
     _set_up()
     targets.check_report(report)
@@ -98,7 +98,9 @@ def index(
     prune: Annotated[bool, typer.Option("--prune", help="Drop missing photos even if most are missing.")] = False,
 ) -> None:
     """Index a folder. Run again, it handles only new, changed and deleted files."""
-    from ..retrieval import Index, distributed, sync
+    from ..retrieval import Index
+    from ..retrieval.describing import distributed
+    from ..retrieval.storing import sync
 
     _set_up()
     with distributed.launched_team(device, full_precision) as team:
@@ -137,7 +139,7 @@ def search(
 ) -> None:
     """Find each query's best matches."""
     from ..data.folders import list_photos
-    from ..retrieval.report import MAX_QUERIES, write_report
+    from ..retrieval.outputs.report import MAX_QUERIES, write_report
 
     _set_up()
     targets.check_report(report)
@@ -169,7 +171,7 @@ def pairs(
     device: Device = None,
 ) -> None:
     """Write image pairs for hloc or COLMAP."""
-    from ..retrieval.hloc import write_pairs
+    from ..retrieval.outputs.hloc import write_pairs
 
     _set_up()
     opened = _open(index, device)
@@ -197,7 +199,7 @@ def evaluate(
 ) -> None:
     """Measure recall@N and mAP; with classes, also how far apart the classes lie."""
     from ..data.folders import list_photos
-    from ..retrieval import evaluation
+    from ..retrieval.measuring import evaluation
 
     _set_up()
     targets.check_plots(plot, embedding)
@@ -235,7 +237,7 @@ def predict(
     """Name the classes of photos and videos."""
     from .. import prediction
     from ..models import load_model
-    from ..retrieval.encoder import choose_device
+    from ..retrieval.describing.encoder import choose_device
 
     _set_up()
     files = prediction.list_photos_and_videos(files)
@@ -295,8 +297,8 @@ def export(
 ) -> None:
     """Write the model as ONNX, or an index's descriptors as .h5 for hloc."""
     from ..models import export_onnx, load_model
-    from ..retrieval.hloc import write_descriptors
-    from ..retrieval.storage import CATALOGUE
+    from ..retrieval.outputs.hloc import write_descriptors
+    from ..retrieval.storing.storage import CATALOGUE
 
     _set_up()
     targets.check_export(output)

@@ -14,7 +14,7 @@ from ..text import printable, to_json
 if TYPE_CHECKING:
     from ..prediction import Guess
     from ..retrieval import Diagnostics, Match, Summary
-    from ..retrieval.evaluation import Scores
+    from ..retrieval.measuring.evaluation import Scores
 
 
 def say(message: object) -> None:

@@ -20,15 +20,16 @@ from ..data.images import Photo, PhotoError, frame_to_image, is_file
 from ..files import PathLike
 from ..models import Model
 from ..text import printable, to_json
-from . import renames, storage, sync
 from .catalogue import Catalogue, Id, from_key, to_key
-from .distributed import Team
-from .encoder import Encoder, choose_device, chunks, pooling_of
-from .listing import status_of
-from .naming import Arrival, file_name, is_in_folder
-from .searcher import Match, Searcher
-from .vectors import wants_compression
-from .writer import SETTLED, Progress, Summary, Writer
+from .describing.distributed import Team
+from .describing.encoder import Encoder, choose_device, chunks, pooling_of
+from .searching import faiss_process
+from .searching.searcher import Match, Searcher
+from .searching.vectors import wants_compression
+from .storing import renames, storage, sync
+from .storing.listing import status_of
+from .storing.naming import Arrival, file_name, is_in_folder
+from .storing.writer import SETTLED, Progress, Summary, Writer
 
 Device = str | torch.device | None
 # Frames of an iterator that are held at once.
@@ -75,6 +76,7 @@ class Index:
         queries as they are stored, without turning them upright.
         """
         device = choose_device(device)
+        faiss_process.check_installed()  # Now, not after hours of indexing.
         return cls(
             storage.open_or_create(Path(path).expanduser().resolve(), model, seed, ignore_exif), device, full_precision
         )

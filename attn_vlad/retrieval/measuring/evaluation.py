@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backbones import Preprocessing
-from ..data.folders import report_skipped
-from ..data.images import PhotoError, load_pixels
-from ..extras import require
-from ..recall import recall_at
+from ...backbones import Preprocessing
+from ...data.folders import report_skipped
+from ...data.images import PhotoError, load_pixels
+from ...extras import require
+from ...recall import recall_at
+from ..index import Index
+from ..searching.searcher import SHORTLIST
+from ..storing.writer import Progress
 from . import diagnostics, truth
-from .index import Index
-from .searcher import SHORTLIST
-from .writer import Progress
 
 # Average precision looks this far down each ranking.
 DEPTH = 1000

@@ -7,8 +7,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from ..catalogue import Catalogue, from_key, to_key
 from . import listing, naming
-from .catalogue import Catalogue, from_key, to_key
 from .listing import UNCHANGED
 from .naming import IS_PRECIOUS, Arrival
 from .writer import Summary

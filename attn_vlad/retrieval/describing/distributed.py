@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch
 from torch import distributed
 
-from ..data.images import Photo, PhotoError
-from ..models import load_model
+from ...data.images import Photo, PhotoError
+from ...models import load_model
 from .encoder import CHUNK, Encoded, Encoder, choose_device, chunks
 
 

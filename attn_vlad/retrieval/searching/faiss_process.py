@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import torch
 
-from ..extras import require
+from ...extras import require
 from . import faiss_index
 from .faiss_index import FaissIndex
 

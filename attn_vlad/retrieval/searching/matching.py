@@ -5,9 +5,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from ..ops.products import product
-from ..ops.reference import reciprocal
-from . import patches
+from ...ops.products import product
+from ...ops.reference import reciprocal
+from ..describing import patches
 
 # The share of a re-ranked score that comes from the descriptors. The three local terms share the rest equally.
 GLOBAL_SHARE = 0.1

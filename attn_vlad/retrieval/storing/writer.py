@@ -8,12 +8,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..data.folders import report_skipped
-from ..data.images import Photo, PhotoError
-from ..layers.vocabulary import sample_rows
-from . import patches
-from .catalogue import Catalogue
-from .encoder import CHUNK, Encoded, Encoder, chunks
+from ...data.folders import report_skipped
+from ...data.images import Photo, PhotoError
+from ...layers.vocabulary import sample_rows
+from ..catalogue import Catalogue
+from ..describing import patches
+from ..describing.encoder import CHUNK, Encoded, Encoder, chunks
 from .naming import Arrival, make_room
 
 # Below this many photos, the vocabulary is refitted whenever the index has doubled. From here on it is kept.

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.folders import list_photos, report_skipped
-from ..data.images import PhotoError
-from ..extras import require
-from ..files import replacing
-from ..layers.inputs import check_count
-from ..ops.reference import unit
-from .encoder import CHUNK, chunks
-from .index import Index
-from .searcher import Match
-from .writer import Progress
+from ...data.folders import list_photos, report_skipped
+from ...data.images import PhotoError
+from ...extras import require
+from ...files import replacing
+from ...layers.inputs import check_count
+from ...ops.reference import unit
+from ..describing.encoder import CHUNK, chunks
+from ..index import Index
+from ..searching.searcher import Match
+from ..storing.writer import Progress
 
 
 def write_pairs(

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .encoder import Encoded
+from ..describing.encoder import Encoded
 
 Id = str | int
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..extras import require
-from ..files import PathLike
+from ...extras import require
+from ...files import PathLike
 
 # Of more descriptors, a fixed random sample is used: it has two million pairs.
 MAX_SAMPLES = 2000

@@ -13,9 +13,9 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..files import replacing
-from ..layers import Whitening
-from ..ops.products import product
+from ...files import replacing
+from ...layers import Whitening
+from ...ops.products import product
 from .faiss_process import new_index
 
 # Exact search holds float32 descriptors in memory: up to this many values (512 MB), or this many photos.

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from ..data.places import utm_position
+from ...data.places import utm_position
 from . import truth_arrays
 from .truth_tables import read_table
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from .catalogue import Catalogue, Entry, Id, Status, from_key, to_key
+from ..catalogue import Catalogue, Entry, Id, Status, from_key, to_key
 
 # Whether a photo has anything that describing its file would not bring back.
 IS_PRECIOUS = "(named OR coalesce(metadata, 'null') != 'null')"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image, ImageEnhance
 
-from ..backbones import Preprocessing
-from ..data.images import read_image
-from ..extras import require
+from ...backbones import Preprocessing
+from ...data.images import read_image
+from ...extras import require
 
 # Real photos inside scikit-image's wheel, so nothing is downloaded.
 _SAMPLES = [

@@ -13,20 +13,17 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from ..data.images import Photo, PhotoError, Pixels, is_file, load_pixels
-from ..models import Model, create_model
-from ..models.fitting import fit_to_sample
-from ..ops import has_bfloat16
-from ..ops.products import ONEDNN_IS_FASTER
+from ...data.images import Photo, PhotoError, Pixels, is_file, load_pixels
+from ...models import Model
+from ...models.fitting import fit_to_sample
+from ...ops import has_bfloat16
 from . import patches
+from .default_model import SHARPNESS
 
 T = TypeVar("T")
 
-DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
 # Photos between two commits, and so the most work that a crash loses.
 CHUNK = 32
-# Nearly hard assignments retrieve a little better than the textbook α.
-SHARPNESS = 4.0
 # Of one batch. Some imported models take photos at their full size.
 _BATCH_VALUES = 32 * 3 * 512 * 512
 
@@ -39,13 +36,6 @@ class Encoded(NamedTuple):
     descriptor: Tensor
     features: Tensor | None
     """[h,w,D], kept while the vocabulary may still change."""
-
-
-def retrieval_model(name: str = DEFAULT_MODEL) -> Model:
-    """A pretrained backbone under an AttnVLAD, with the settings that retrieve best without training."""
-    is_dino = name.startswith("vit_") and "dinov" in name
-    options: dict = {"features": "value", "image_size": 296} if is_dino else {}
-    return create_model(name, num_clusters=32, attention=None, non_local="softmax", **options).eval()
 
 
 def pooling_of(model: Model) -> nn.Module:
@@ -87,11 +77,6 @@ class Encoder:
         self.dtype = model.backbone.lower_precision(dtype)
         self.vocabulary: bytes | None = None
         self._batch = torch.get_num_threads() if device.type == "cpu" else CHUNK
-        if device.type == "cpu" and dtype == torch.bfloat16 and ONEDNN_IS_FASTER:
-            # Here the fused attention goes through MKL, and takes twice as long as its plain form through oneDNN.
-            for part in model.backbone.modules():
-                if hasattr(part, "fused_attn"):
-                    part.fused_attn = False  # type: ignore[assignment]
 
     def use_vocabulary(self, vocabulary: bytes | None) -> None:
         if vocabulary is not None and vocabulary != self.vocabulary:

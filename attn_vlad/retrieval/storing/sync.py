@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..data.folders import no_photos, report_unsupported, walk_photos
+from ...data.folders import no_photos, report_unsupported, walk_photos
+from ..catalogue import Catalogue, Status, from_key, to_key
 from . import listing, renames, storage
-from .catalogue import Catalogue, Status, from_key, to_key
 from .listing import UNCHANGED, digest_of
 from .naming import Arrival
 from .writer import Summary

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..data.folders import is_listed, walk_photos
-from .catalogue import Catalogue, Status, from_key, to_key
-from .encoder import chunks, file_digest
+from ...data.folders import is_listed, walk_photos
+from ..catalogue import Catalogue, Status, from_key, to_key
+from ..describing.encoder import chunks, file_digest
 from .naming import is_in_folder
 
 UNCHANGED = (

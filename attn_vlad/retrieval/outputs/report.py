@@ -13,14 +13,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..backbones import Preprocessing
-from ..data.images import PhotoError, load_pixels
-from ..extras import require
-from ..files import replacing
-from ..models import Model
-from . import matching, patches
-from .index import Index
-from .searcher import Answer, Match
+from ...backbones import Preprocessing
+from ...data.images import PhotoError, load_pixels
+from ...extras import require
+from ...files import replacing
+from ...models import Model
+from ..describing import patches
+from ..index import Index
+from ..searching import matching
+from ..searching.searcher import Answer, Match
 
 # A page with more would take a browser long to open.
 MAX_QUERIES = 100

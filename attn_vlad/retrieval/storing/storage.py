@@ -14,14 +14,13 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ..files import PathLike, replacing
-from ..models import Model, load_model
-from ..models.saving import CONFIG, WEIGHTS, model_config
-from ..models.tensor_files import raw_bytes
-from ..registry import NotRegisteredError
-from . import faiss_process
-from .catalogue import Catalogue, UnusableIndexError, from_key, to_key
-from .encoder import DEFAULT_MODEL, retrieval_model
+from ...files import PathLike, replacing
+from ...models import Model, load_model
+from ...models.saving import CONFIG, WEIGHTS, model_config
+from ...models.tensor_files import raw_bytes
+from ...registry import NotRegisteredError
+from ..catalogue import Catalogue, UnusableIndexError, from_key, to_key
+from ..describing.default_model import DEFAULT_MODEL, retrieval_model
 
 CATALOGUE, NETWORK, LOCK, COMPRESSED = "catalogue.sqlite", "network", "attn_vlad.lock", "search.cache"
 
@@ -51,7 +50,6 @@ def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
     if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
-    faiss_process.check_installed()  # Now, not after hours of indexing.
     model = _resolve(source, ignore_exif)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")

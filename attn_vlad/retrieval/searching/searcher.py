@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.images import Photo, PhotoError
-from ..layers.inputs import check_count
-from ..text import printable
-from . import matching, storage
-from .catalogue import Catalogue, Id
-from .encoder import Encoded, Encoder
+from ...data.images import Photo, PhotoError
+from ...layers.inputs import check_count
+from ...text import printable
+from ..catalogue import Catalogue, Id
+from ..describing.encoder import Encoded, Encoder
+from ..storing import storage
+from . import matching
 from .vectors import Neighbours, Vectors, wants_compression
 
 # Candidates that are re-ranked, unless more results than this are asked for.

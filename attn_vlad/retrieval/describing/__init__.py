@@ -1,0 +1,1 @@
+"""From photos to local features, packed patches and descriptors."""

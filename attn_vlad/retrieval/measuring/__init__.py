@@ -1,0 +1,1 @@
+"""Recall, mean average precision and diagnostics, and the truth that they rest on."""

@@ -1,0 +1,1 @@
+"""What an index gives to people and to other tools."""

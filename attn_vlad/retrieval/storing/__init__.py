@@ -1,0 +1,1 @@
+"""The index's folder, and keeping its photos up to date."""
