@@ -28,6 +28,7 @@ from torch import Tensor
 from attn_vlad.ops.kernels import planner, tuning
 
 from . import baselines
+from .checking import check_same
 from .layers import Shape, as_job, build_layers
 from .timing import Job, interleave, machine, peak_bytes, print_table
 
@@ -98,13 +99,16 @@ def jobs_for(case: Case, device: str = "cuda") -> dict[str, Job]:
     torch.manual_seed(0)
     torch.compiler.reset()
     x = case.shape.tensor(device, case.dtype)
-    # Centroids fitted to the very sample that is pooled would leave residuals of almost zero.
-    netvlad, attn = build_layers(case.shape, case.shape._replace(samples=min(8, len(x))).tensor(device))
+    netvlad, attn = build_layers(case.shape, device)
     layer, snippet = (netvlad, baselines.matmul) if case.layer == "NetVLAD" else (attn, baselines.attention)
     layer.to(torch.float32 if case.autocast else case.dtype)
     exact, on_pytorch = copy.deepcopy(layer), copy.deepcopy(layer)
     exact.backend, on_pytorch.backend = "reference", "torch"
     expected, jobs = exact(x).detach().float(), {}
+    # In 16 bits the snippet's rounding would hide a wrong formula.
+    wide, few = copy.deepcopy(exact).double(), x[:2].double()
+    for conv in (False, True):
+        check_same("the snippet", snippet(wide, few, conv=conv), wide(few), 1e-5)
 
     plain = partial(snippet, layer)
     forms = {"ours": layer, "PyTorch path": on_pytorch, "eager": plain, "compiled": torch.compile(plain, dynamic=False)}

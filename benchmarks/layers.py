@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import attn_vlad as av
 
 from . import baselines
+from .checking import check_same, disturb
 from .timing import Job, interleave, machine, peak_bytes, print_table
 
 
@@ -48,9 +49,13 @@ SHAPES = [
 ]
 
 
-def build_layers(shape: Shape, x: Tensor) -> tuple[av.NetVLAD, av.AttnVLAD]:
-    netvlad = av.NetVLAD(shape.dim, shape.clusters).to(x.device).init_from_data(x[:8], max_descriptors=4096)
-    return netvlad, av.AttnVLAD.from_netvlad(netvlad)
+def build_layers(shape: Shape, device: str = "cpu") -> tuple[av.NetVLAD, av.AttnVLAD]:
+    # Centroids fitted to the very sample that is pooled would leave residuals of almost zero.
+    other = shape._replace(samples=min(8, shape.samples)).tensor(device)
+    netvlad = av.NetVLAD(shape.dim, shape.clusters).to(device).init_from_data(other, max_descriptors=4096)
+    attn = av.AttnVLAD.from_netvlad(netvlad)
+    disturb(nn.ModuleList([attn.spatial, attn.branches]))
+    return netvlad, attn
 
 
 def as_job(form: Callable[[Tensor], Tensor], layer: nn.Module, x: Tensor, backward: bool) -> Job:
@@ -67,7 +72,7 @@ def measure(shape: Shape, backward: bool, compiled: bool) -> tuple[dict[str, flo
     torch.manual_seed(0)
     torch.compiler.reset()
     x = shape.tensor()
-    netvlad, attn = build_layers(shape, x)
+    netvlad, attn = build_layers(shape)
     forms = [("ours", netvlad, netvlad), ("attn ours", attn, attn)]
     if not backward:
         forms.append(("loop", netvlad, partial(baselines.loop, netvlad)))
@@ -87,7 +92,7 @@ def measure(shape: Shape, backward: bool, compiled: bool) -> tuple[dict[str, flo
     jobs = {}
     for index, (name, layer, form) in enumerate(forms):
         with torch.set_grad_enabled(backward):
-            torch.testing.assert_close(form(x.detach().requires_grad_(backward)), layer(x), atol=1e-3, rtol=0)
+            check_same(name, form(x.detach().requires_grad_(backward)), layer(x))
         jobs[f"{name}/{index}"] = as_job(form, layer, x, backward)
     steps = baselines.floor_routes(x, shape.clusters, backward)
     jobs |= {f"product {step}/{index}": job for step, routes in enumerate(steps) for index, job in enumerate(routes)}

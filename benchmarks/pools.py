@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import attn_vlad as av
 
 from . import plain_pools
+from .checking import check_same, disturb
 from .timing import Job, interleave, machine, print_table, wall_clock
 
 
@@ -74,7 +75,7 @@ def source_layers(folders: list[Path], dinov2: Path | None) -> dict[str, Contend
 def measure(name: str, source: Contender | None, compiles: bool, clock: Callable[[Job], float]) -> list[dict]:
     case = CASES[name]
     samples, dim, height, width = case.shape
-    pool = case.build(dim).eval()
+    disturb(pool := case.build(dim).eval())
     inputs = [torch.randn(samples, height, width, dim).permute(0, 3, 1, 2).requires_grad_()]
     inputs += [torch.randn(samples, dim, requires_grad=True)] * pool.takes_class_token
     ours = Contender(pool, lambda x, *token: pool(x, None, *token))
@@ -83,7 +84,10 @@ def measure(name: str, source: Contender | None, compiles: bool, clock: Callable
     else:
         plain = Contender(pool, partial(case.plain, pool))
     with torch.no_grad():
-        torch.testing.assert_close(ours.call(*inputs), plain.call(*inputs), atol=1e-5, rtol=1e-4)
+        # On mere noise all positions are equally bursty, and one of Sinkhorn's steps does as well as three.
+        motifs = 10 * torch.randn(8, dim)[(8 * torch.rand(samples, height, width) ** 3).long()]
+        patterned = [inputs[0] + motifs.permute(0, 3, 1, 2), *inputs[1:]]
+        check_same(name, plain.call(*patterned), ours.call(*patterned), 1e-4)
 
     contenders = {"ours": ours, "plain": plain}
     if compiles:
