@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torchvision.models import VisionTransformer
 
 import attn_vlad as av
 from attn_vlad.training import Classification, MetricLearning, Recipe, optimizers, rates, stages, train
@@ -89,6 +90,9 @@ def test_only_the_last_blocks_train():
         ("resnet18", "layer3", ["layer3.1"]),
         ("test_efficientnet", None, ["blocks.4.0", "conv_head", "bn2"]),
         ("test_vit", "value:2", ["blocks.1", "norm"]),
+        ("torchvision/resnet18", "layer2", ["layer2.1"]),
+        ("torchvision/mobilenet_v3_small", None, ["features.12"]),
+        ("torchvision/shufflenet_v2_x0_5", None, ["conv5"]),
     ],
 )
 def test_the_last_block_of_other_networks(name, features, last):
@@ -97,8 +101,16 @@ def test_the_last_block_of_other_networks(name, features, last):
     assert set(found) == named(model, *(f"backbone.network.{part}." for part in last)) != set()
 
 
+def test_the_last_block_of_a_torchvision_vit_takes_its_norm_and_no_embedding():
+    network = VisionTransformer(8, 4, num_layers=2, num_heads=1, hidden_dim=8, mlp_dim=8)
+    model = av.replace_pooling(network, "avg", num_classes=0)
+    found = rates.parameter_rates(model, Recipe(last_blocks=1, backbone_lr=1))
+    last = (f"backbone.network.encoder.0.{part}." for part in ("layers.encoder_layer_1", "ln"))
+    assert set(found) == named(model, *last) != set()
+
+
 def test_last_blocks_are_refused_where_they_are_unknown():
-    with pytest.raises(ValueError, match="needs a timm backbone"):
+    with pytest.raises(ValueError, match="needs a timm or torchvision backbone"):
         tiny_run(av.create_model("five_conv", "avg", 3, False), last_blocks=1)
 
 

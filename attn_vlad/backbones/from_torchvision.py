@@ -1,12 +1,16 @@
 """torchvision's image and video classifiers as backbones."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torchvision import models
 from torchvision.models import video
+from torchvision.models.maxvit import MaxVitBlock
+from torchvision.models.vision_transformer import Encoder
+from torchvision.ops.misc import ConvNormActivation
 
 from .base import (
     HEAD_OUTPUTS,
@@ -121,6 +125,19 @@ class TorchvisionBackbone(Backbone):
             network = _without_classifier(name, options)
         return cls(network, features, image_size, name, options)
 
+    def blocks(self) -> list[list[nn.Parameter]]:
+        """The parameters of each block, in the order they run. A lone layer is a block, with the norm that follows."""
+        blocks = [list[nn.Parameter]()]
+        for part in _each_block(self.network):
+            if isinstance(part, nn.modules.batchnorm._BatchNorm | nn.LayerNorm | nn.GroupNorm):
+                blocks[-1] += part.parameters()
+            elif parameters := list(part.parameters()):
+                blocks.append(parameters)
+        # What is left, such as position embeddings, comes before the first block.
+        placed = {parameter for block in blocks for parameter in block}
+        blocks[0] += [parameter for parameter in self.network.parameters() if parameter not in placed]
+        return [block for block in blocks if block]
+
     def _untrained(self) -> Self:
         size = list(self.preprocessing.size)
         return self.create(self.config["name"], False, self.config["features"], size, self.config["options"])
@@ -145,6 +162,15 @@ class _InceptionInput(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         channels = zip(images.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
         return torch.stack([2 * (channel * std + mean) - 1 for channel, mean, std in channels], 1)
+
+
+def _each_block(stages: nn.Module) -> Iterator[nn.Module]:
+    for part in stages.children():
+        is_stage = isinstance(part, nn.Sequential | nn.ModuleList | nn.ModuleDict | Encoder | MaxVitBlock)
+        if is_stage and not isinstance(part, ConvNormActivation):
+            yield from _each_block(part)
+        else:
+            yield part
 
 
 def _without_classifier(name: str, options: dict[str, Any]) -> nn.Module:

@@ -10,6 +10,7 @@ from timm.models import group_parameters
 from torch import nn
 
 from ..backbones import Backbone
+from ..backbones.from_torchvision import TorchvisionBackbone
 from ..models import Model
 from .recipe import Recipe
 
@@ -60,10 +61,15 @@ def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:
 
 
 def _before_last_blocks(backbone: Backbone, count: int) -> set[nn.Parameter]:
+    blocks = backbone.blocks() if isinstance(backbone, TorchvisionBackbone) else _timm_blocks(backbone)
+    return {parameter for block in blocks[:-count] for parameter in block}
+
+
+def _timm_blocks(backbone: Backbone) -> list[list[nn.Parameter]]:
     network: Any = getattr(backbone, "network", None)
     if not hasattr(network, "group_matcher"):
-        raise ValueError("last_blocks needs a timm backbone, since only those say where their blocks begin")
+        raise ValueError("last_blocks needs a timm or torchvision backbone, since only their blocks are known")
     # timm's last group is of the names that fit no block, such as a neck's. The empty name makes sure that it exists.
     named: Any = SimpleNamespace(named_parameters=lambda: [*network.named_parameters(), ("", None)])
     *blocks, _ = group_parameters(named, network.group_matcher(coarse=False), return_values=True).values()
-    return {parameter for block in blocks[:-count] for parameter in block}
+    return blocks
