@@ -1,5 +1,7 @@
 """From files to batches: augmentation, validation views and workers."""
 
+import multiprocessing
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,10 +15,12 @@ from PIL import Image
 import attn_vlad as av
 from attn_vlad.data.samples import Clips, Images, WholePhotos
 from attn_vlad.data.splits import Labelled
-from attn_vlad.training import Classification, Recipe, evaluate, train
+from attn_vlad.training import Classification, Recipe, batches, evaluate, train
 from attn_vlad.training.batches import Loader, create_accelerator
+from attn_vlad.training.workers import Workers
 
 from .photos import frame, tiny_model
+from .runs import Pixels, tiny_vit
 from .test_datasets import write_video
 
 RULE = av.Preprocessing((0,) * 3, (1,) * 3, (32, 32))
@@ -64,6 +68,12 @@ def test_an_oblong_crop_is_not_squeezed(ramp):
     widths, heights = spans(pixels)
     assert pixels.shape[2:] == (32, 64)
     assert 1.4 < (widths / heights).min() < (widths / heights).max() < 2.8
+
+
+def test_a_grey_model_gets_one_channel_of_luminance(ramp):
+    samples = Images(ramp, av.Preprocessing((0,), (1,), (32, 32)))
+    assert samples.load(0, True)[0].shape == (1, 32, 32)
+    assert samples.load(0, False)[0][0, 0, -1] == pytest.approx(0.299 * 236 + 0.587 * 20 + 0.114 * 128, abs=4)
 
 
 def test_a_classifier_is_validated_on_the_centre(ramp):
@@ -118,13 +128,51 @@ def test_a_model_that_was_never_fitted_is_not_evaluated(ramp):
         evaluate(tiny_model(num_classes=4), Classification(), Images(ramp, RULE))
 
 
+class Signed(Pixels):
+    """Leaves a file named for each process that reads it."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def load(self, index, augment):
+        (self.folder / str(os.getpid())).touch()
+        return super().load(index, augment)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+def test_one_set_of_workers_serves_a_whole_run_and_ends_with_it(tmp_path, monkeypatch):
+    recipe, others = Recipe(1, 2, 8, mixed_precision=False, workers=0), set(multiprocessing.active_children())
+    train(alone := tiny_vit("avg"), Classification(), Pixels(), Pixels(), None, recipe)
+    monkeypatch.setattr(batches, "_workers_for", lambda _, __, most: Workers(most, pin=False))
+    data = Signed(tmp_path), Signed(tmp_path)
+    train(helped := tiny_vit("avg"), Classification(), *data, None, replace(recipe, workers=2))
+    assert len({file.name for file in tmp_path.iterdir()} - {str(os.getpid())}) == 2
+    assert set(multiprocessing.active_children()) <= others
+    torch.testing.assert_close(helped.state_dict(), alone.state_dict(), atol=0, rtol=0)
+
+
+def test_a_job_that_is_held_to_a_few_cores_starts_no_more_workers(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    assert batches._workers_for(Pixels(), torch.device("cuda"), 16).count == 3
+
+
+def test_a_reading_that_another_has_replaced_does_not_go_on_with_the_others_batches():
+    loader = Loader(Pixels(), create_accelerator(), 0)
+    next(first := loader.in_order(4))
+    next(loader.in_order(2))
+    with pytest.raises(RuntimeError, match="other batches"):
+        next(first)
+
+
 FORKSERVER = """
 import multiprocessing, torch
 from attn_vlad.data.samples import Features
 from attn_vlad.training.batches import Loader, create_accelerator
 multiprocessing.set_start_method("forkserver")
 loader = Loader(Features(torch.arange(600.0)[:, None], None, torch.zeros(600)), create_accelerator(), 1)
-loader._workers = 1
+loader.workers.count = 1
 print(sum(int(batch.x.sum()) for batch in loader.in_order(2)))
 """
 

@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.transforms import v2
@@ -67,21 +67,35 @@ class Images:
         self._decoding = preprocessing.resized([round(side / min_crop**0.5) for side in size])
         self._grey = len(preprocessing.mean) == 1
         aspect = size[1] / size[0]
-        steps = [v2.RandomResizedCrop(size, (min_crop, 1), (3 / 4 * aspect, 4 / 3 * aspect))]
-        if mirror:
-            steps.append(v2.RandomHorizontalFlip())
+        self._crop = v2.RandomResizedCrop(size, (min_crop, 1), (3 / 4 * aspect, 4 / 3 * aspect))
+        self._size, self._mirror = list(size), mirror
+        self._effects: list[v2.Transform] = []
         if rand_augment:
-            steps.append(v2.RandAugment(magnitude=rand_augment, interpolation=v2.InterpolationMode.BILINEAR))
+            self._effects.append(v2.RandAugment(magnitude=rand_augment, interpolation=v2.InterpolationMode.BILINEAR))
         if colour:
-            steps.append(v2.ColorJitter(colour, colour, colour, colour / 4))
-        self._transforms: dict[bool, Any] = {True: v2.Compose(steps), False: partial(_centre, size=list(size))}
+            self._effects.append(v2.ColorJitter(colour, colour, colour, colour / 4))
 
     def __len__(self) -> int:
         return len(self.files)
 
     def load(self, index: int, augment: bool) -> Item:
-        image = self._transforms[augment](read_image(self.files[index], self._decoding)[0])
-        return v2.functional.pil_to_tensor(image.convert("L") if self._grey else image), None
+        image = read_image(self.files[index], self._decoding)[0]
+        pixels = self._augmented(image) if augment else v2.functional.pil_to_tensor(_centre(image, self._size))
+        return (v2.functional.rgb_to_grayscale(pixels) if self._grey else pixels), None
+
+    def _augmented(self, source: Image.Image | Tensor) -> Tensor:
+        """An image, or frames [T,C,H,W] all alike. Torch resizes uint8 faster, and Pillow is faster at the effects."""
+        is_image = isinstance(source, Image.Image)
+        part = v2.functional.crop(source, **self._crop.make_params([source]))
+        pixels = v2.functional.resize(v2.functional.pil_to_tensor(part) if is_image else part, self._size)
+        if self._mirror and torch.rand(1) < 0.5:
+            pixels = pixels.flip(-1)
+        if not self._effects:
+            return pixels
+        result = v2.functional.to_pil_image(pixels) if is_image else pixels
+        for effect in self._effects:
+            result = effect(result)
+        return v2.functional.pil_to_tensor(result) if is_image else result
 
 
 class WholePhotos:
@@ -133,7 +147,7 @@ class Clips(Images):
     def load(self, index: int, augment: bool) -> Item:
         phase = float(torch.rand(())) if augment else self._phase
         clip = read_frames(self.files[index], self._frames, phase, self._consecutive)
-        clip = self._transforms[augment](clip)
+        clip = self._augmented(clip) if augment else _centre(clip, self._size)
         clip = (v2.functional.rgb_to_grayscale(clip) if self._grey else clip).transpose(0, 1)
         return pad(clip, (0, 0, 0, 0, 0, self._frames - clip.shape[1])), torch.arange(self._frames) < clip.shape[1]
 

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.nn.functional import pad
-from torch.utils.data import DataLoader, Dataset
 
 from ..data.folders import report_skipped
 from ..data.images import PhotoError
 from ..data.samples import Features, Item, Samples
+from .workers import Workers
 
 
 class Batch(NamedTuple):
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     """Each sample's place in its data set, or -1 for filler, which stands in for padding and for broken files."""
     sizes: Tensor | None = None
     """Each image's height and width [B,2], on the CPU, if they differ and `x` is padded."""
+    has_filler: bool = True
 
 
 def create_accelerator() -> Accelerator:
@@ -32,25 +34,21 @@ def create_accelerator() -> Accelerator:
     return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
 
 
-def mix(*numbers: int) -> int:
-    """A seed that depends on all `numbers`. Python's hash of integers is the same in every process."""
-    return hash(numbers) % 2**32
-
-
 class Loader:
-    def __init__(self, samples: Samples, accelerator: Accelerator, workers: int) -> None:
+    def __init__(self, samples: Samples, accelerator: Accelerator, workers: int | Workers) -> None:
+        """`workers` is the most processes to start, or those of another loader, to share."""
         self.samples, self.accelerator = samples, accelerator
         self.labels = samples.labels.to(accelerator.device)
         self.broken: set[str] = set()
-        # A model on the CPU uses every core itself.
-        busy = torch.get_num_threads() if accelerator.device.type == "cpu" else 1
-        spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - busy
-        self._workers = 0 if isinstance(samples, Features) else max(0, min(workers, spare))
-        self._filler = _first_readable(samples)
-        self.sample_shape, self.has_clips = list(self._filler[0].shape), self._filler[1] is not None
+        self.workers = workers if isinstance(workers, Workers) else _workers_for(samples, accelerator.device, workers)
+        filler = _first_readable(samples)
+        self._source = self.workers.add(samples, filler)
+        self.sample_shape, self.has_clips = list(filler[0].shape), filler[1] is not None
 
     def gather(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """All processes' values and sample numbers, without filler. This process's values keep their gradient."""
+        if self.accelerator.num_processes == 1 and not batch.has_filler:
+            return values, batch.numbers  # A selection would make the CPU wait for the GPU.
         parts = list(self.accelerator.gather(values.detach().contiguous()).chunk(self.accelerator.num_processes))
         parts[self.accelerator.process_index] = values
         numbers = self.accelerator.gather(batch.numbers)
@@ -74,47 +72,32 @@ class Loader:
             np.split(np.pad(batch.numpy(), (0, -len(batch) % count), constant_values=-1), count)[rank]
             for batch in batches
         ]
-        device = self.accelerator.device
-        loader = DataLoader(
-            _Shares(self.samples, shares, seed, self._filler),
-            batch_size=None,
-            num_workers=self._workers,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),
-        )
-        for (x, mask, numbers, sizes), faults in loader:
-            for fault in set(faults) - self.broken:
+        for share in self.workers.read(self._source, shares, seed):
+            for fault in set(share.faults) - self.broken:
                 report_skipped(fault)
                 self.broken.add(fault)
-            x, numbers = x.to(device, non_blocking=True), numbers.to(device, non_blocking=True)
-            yield Batch(x, None if mask is None else mask.to(device), numbers, sizes)
+            send = partial(Tensor.to, device=self.accelerator.device, non_blocking=True)
+            mask, has_filler = None if share.mask is None else send(share.mask), bool((share.numbers < 0).any())
+            yield Batch(send(share.x), mask, send(share.numbers), share.sizes, has_filler)
 
 
-class _Shares(Dataset):
-    def __init__(self, samples: Samples, shares: list[np.ndarray], seed: int | None, filler: Item) -> None:
-        self._samples, self._shares, self._seed, self._filler = samples, shares, seed, filler
+@contextmanager
+def open_loaders(parts: Sequence[Samples], accelerator: Accelerator, workers: int) -> Iterator[list[Loader]]:
+    """A loader for each of `parts`. They share one set of processes, which lasts until the block ends."""
+    first = Loader(parts[0], accelerator, workers)
+    try:
+        yield [first, *(Loader(part, accelerator, first.workers) for part in parts[1:])]
+    finally:
+        first.workers.stop()
 
-    def __len__(self) -> int:
-        return len(self._shares)
 
-    def __getitem__(self, place: int) -> tuple[Batch, list[str]]:
-        numbers, items, faults = torch.tensor(self._shares[place]), [], list[str]()
-        for slot, number in enumerate(numbers.tolist()):
-            if self._seed is not None:
-                torch.default_generator.manual_seed(mix(self._seed, number))
-            try:
-                items.append(self._filler if number < 0 else self._samples.load(number, self._seed is not None))
-            except PhotoError as error:
-                items.append(self._filler)
-                faults += error.args
-                numbers[slot] = -1
-        inputs, masks = zip(*items, strict=True)
-        sizes = None
-        if len({x.shape for x in inputs}) > 1:
-            sizes = torch.tensor([x.shape[-2:] for x in inputs])
-            height, width = sizes.amax(0).tolist()
-            inputs = tuple(pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2])) for x in inputs)
-        return Batch(torch.stack(inputs), None if masks[0] is None else torch.stack(masks), numbers, sizes), faults
+def _workers_for(samples: Samples, device: torch.device, most: int) -> Workers:
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if hasattr(os, "sched_getaffinity"):  # A cluster's job may be held to a few of the machine's cores.
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    # A model on the CPU uses every core itself.
+    spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
+    return Workers(0 if isinstance(samples, Features) else max(0, min(most, spare)), pin=device.type == "cuda")
 
 
 def _first_readable(samples: Samples) -> Item:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ..data.samples import Features, Samples
 from ..files import PathLike
 from ..models import Model
-from .batches import Batch, Loader, create_accelerator, mix
+from .batches import Batch, Loader, create_accelerator, open_loaders
 from .caching import cached
 from .checkpoints import (
     CHECKPOINT,
@@ -38,6 +38,7 @@ from .recipe import Recipe
 from .reporting import Reporter
 from .stages import Stage, precision
 from .validation import count_broken, each_result, predict, validate, views
+from .workers import mix
 
 MODEL = "model"
 _MAX_GRADIENT_NORM = 5.0
@@ -68,13 +69,14 @@ def train(
             raise ValueError(f"the data has {len(classes)} classes, and the model has {model.num_classes}")
         model.class_names = list(classes) if len(classes) == model.num_classes else None
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    run = _Run(model, objective, training, validation, None if output is None else Path(output), recipe)
-    try:
-        return run.train()
-    finally:
-        run.reporter.close()
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+    with open_loaders([training, *views(validation)], create_accelerator(), recipe.workers) as loaders:
+        run = _Run(model, objective, loaders, None if output is None else Path(output), recipe)
+        try:
+            return run.train()
+        finally:
+            run.reporter.close()
+            for parameter in trainable:
+                parameter.requires_grad_(True)
 
 
 class _Run:
@@ -82,16 +84,14 @@ class _Run:
         self,
         model: Model,
         objective: Objective,
-        training: Samples,
-        validation: Samples,
+        loaders: list[Loader],
         output: Path | None,
         recipe: Recipe,
     ) -> None:
-        self.accelerator = create_accelerator()
+        self.loaders, self.accelerator = loaders, loaders[0].accelerator
         device = self.accelerator.device
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision(recipe, device) == torch.float16)
         self.model, self.objective, self.output = model.to(device), objective, output
-        self.loaders = [Loader(part, self.accelerator, recipe.workers) for part in (training, *views(validation))]
         self.average: ModelEmaV3 | None = None
         self.most_alike: Tensor | None = None
         self.resumed = self._find_checkpoint()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..data.labelled import some
 from ..data.samples import Clips, Samples, WholePhotos
 from ..models import Model
-from .batches import Batch, Loader, create_accelerator
+from .batches import Batch, Loader, create_accelerator, open_loaders
 from .objectives import Classification, Objective
 from .pretext import Pretext
 from .recipe import Recipe
@@ -30,8 +30,8 @@ def evaluate(
     if isinstance(objective, Classification) and classes and model.class_names not in (None, classes):
         raise ValueError(f"the model's classes ({some(model.class_names or [])}) are not the data's ({some(classes)})")
     accelerator = create_accelerator()
-    loaders = [Loader(view, accelerator, recipe.workers) for view in views(validation)]
-    metrics = validate(Stage(model.to(accelerator.device), recipe, True), objective, loaders)
+    with open_loaders(views(validation), accelerator, recipe.workers) as loaders:
+        metrics = validate(Stage(model.to(accelerator.device), recipe, True), objective, loaders)
     return metrics | {"skipped": count_broken(loaders)}
 
 
