@@ -36,8 +36,8 @@ _HOMES = {
         "replace_pooling",
         "upgrade_model",
     ],
-    "data": ["list_photos", "read_photo"],
-    "retrieval": ["Index", "Match", "diagnose", "plot_embedding"],
+    "data": ["list_photos", "read_photo", "video_frames"],
+    "retrieval": ["LOOP_THRESHOLD", "Index", "Match", "diagnose", "plot_embedding"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

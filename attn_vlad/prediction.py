@@ -15,9 +15,9 @@ from .data.images import PhotoError
 from .data.labelled import Labelled
 from .data.layouts import walk_files
 from .data.samples import Clips, Images, Item, default_frames
+from .data.videos import is_video
 from .models import Model
 
-_VIDEO_SUFFIXES = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"])
 _BATCH = 32
 
 
@@ -33,7 +33,7 @@ def list_photos_and_videos(sources: Iterable[Path]) -> list[Path]:
     files = []
     for source in sources:
         if source.is_dir():
-            found = [file for file in walk_files(source) if is_listed(file.name) or _is_video(file)]
+            found = [file for file in walk_files(source) if is_listed(file.name) or is_video(file)]
             if not found:
                 raise FileNotFoundError(f"there are no photos or videos in {source}")
             files += found
@@ -72,12 +72,8 @@ def predict(
                 yield [Guess(names[n], float(probabilities[n]), words.get(names[n])) for n in best]
 
 
-def _is_video(file: Path) -> bool:
-    return file.suffix.lower() in _VIDEO_SUFFIXES
-
-
 def _load(photos: Images | None, clips: Clips, number: int) -> Item | PhotoError:
-    samples = clips if _is_video(clips.files[number]) else photos
+    samples = clips if is_video(clips.files[number]) else photos
     if samples is None:
         return PhotoError(f"{clips.files[number]}: this model takes videos alone")
     try:

@@ -79,7 +79,7 @@ def search(scale: int, photos: Path, scratch: Path) -> Jobs:
     yield "the first search", partial(index.search, queries[0])
     yield "5 searches", lambda: [index.search(query) for query in queries]
     yield "without re-ranking", lambda: [index.search(query, rerank=False) for query in queries]
-    answers = list(zip(queries, index.searcher.answer(queries, 5, True), strict=True))
+    answers = list(index.searcher.answer(queries, 5, True, keep_features=True))
     yield "their report", partial(write_report, index, answers, scratch / "page.html", len(answers))
     yield "pairs, k=20", partial(hloc.write_pairs, index, scratch / "pairs.txt", 20)
     yield "attn-vlad info", command("info", index.path)

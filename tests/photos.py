@@ -20,6 +20,20 @@ def write_photos(folder, seeds):
     return folder
 
 
+def write_video(file, seeds, fps=2):
+    """One `frame` for each seed."""
+    import cv2
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    video = cv2.VideoWriter(
+        str(file), cv2.VideoWriter_fourcc(*"MJPG" if file.suffix == ".avi" else "mp4v"), fps, (96, 64)
+    )
+    for seed in seeds:
+        video.write(cv2.cvtColor(frame(seed), cv2.COLOR_RGB2BGR))
+    video.release()
+    return file
+
+
 def swap(first, second):
     spare = first.rename(first.with_name("spare"))
     second.rename(first)
@@ -30,3 +44,17 @@ def tiny_model(**options):
     torch.manual_seed(0)
     defaults = {"num_clusters": 4, "features": "value:1", "image_size": 80}
     return av.create_model("test_vit", pretrained=False, **defaults | options).eval()
+
+
+def fitted_model(**options):
+    """With a vocabulary of its own."""
+    model = tiny_model(**options)
+    pixels = [av.read_photo(frame(seed), model.preprocessing) for seed in range(900, 908)]
+    return model.init_from_data(torch.cat(pixels))
+
+
+def count_backbone_photos(index):
+    """A list that grows by one for each photo that the index's backbone sees from now on."""
+    seen = []
+    index.encoder().model.backbone.register_forward_hook(lambda _, inputs, __: seen.extend([None] * len(inputs[0])))
+    return seen

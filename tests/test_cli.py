@@ -159,10 +159,10 @@ def test_pairs_and_descriptors_in_hloc_s_formats(cli):
         f"{n[0]}/0{n[1:]}.png" for n in ("a00", "a01", "a02", "b10", "b11", "b12") for _ in "12"
     ]
     assert all(query != match for query, match in pairs)
-    cli("pairs index --queries queries -k 1 -o pairs.txt")
+    cli("pairs index --queries queries --separate-roots -k 1 -o pairs.txt")
     assert Path("pairs.txt").read_text() == "a/001.png a/001.png\na/011.png b/011.png\n"
-    cli("pairs index --queries photos/b -k 2 -o pairs.txt")
-    assert [line.split(" ") for line in Path("pairs.txt").read_text().splitlines()] == pairs[6:]
+    cli("pairs index --queries photos -k 2 -o pairs.txt")
+    assert [line.split(" ") for line in Path("pairs.txt").read_text().splitlines()] == pairs
 
     cli("export index -o global.h5")
     with h5py.File("global.h5") as file:

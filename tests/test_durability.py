@@ -104,9 +104,9 @@ def test_two_processes_share_the_photos_and_give_one_index(job, tmp_path):
     (script := tmp_path / "counted.py").write_text(
         "import os\n"
         "from attn_vlad.cli import main\n"
-        "from attn_vlad.retrieval.describing import encoder\n"
-        "digest = encoder.file_digest\n"
-        "encoder.file_digest = lambda path: os.write(1, os.environ['RANK'].encode()) and digest(path)\n"
+        "from attn_vlad.retrieval.describing import loading\n"
+        "digest = loading.file_digest\n"
+        "loading.file_digest = lambda path: os.write(1, os.environ['RANK'].encode()) and digest(path)\n"
         "main()\n"
     )
     result = torchrun(script, *job)
@@ -144,7 +144,7 @@ def _sql(statement):
         (_sql("UPDATE patches SET data = zeroblob(length(data))"), "checksum"),
         (_sql("UPDATE settings SET value = zeroblob(99) WHERE key = 'vocabulary'"), "vocabulary"),
         (_sql("DELETE FROM descriptors"), "checksum"),
-        (_sql("PRAGMA user_version = 3"), "version 3.*upgrade"),
+        (_sql("PRAGMA user_version = 4"), "version 4.*upgrade"),
         (lambda path: os.truncate(path / "network/model.safetensors", 999), "damaged"),
         (lambda path: tiny_model(alpha=3).save_pretrained(path / "network"), "not the one"),
     ],

@@ -18,7 +18,7 @@ from attn_vlad.retrieval import Summary
 from attn_vlad.retrieval.describing import encoder, patches
 from attn_vlad.retrieval.outputs.report import descriptor_shares
 from attn_vlad.retrieval.searching import matching, vectors
-from attn_vlad.retrieval.storing import storage, writer
+from attn_vlad.retrieval.storing import storage, vocabulary
 
 from .photos import frame, tiny_model, write_photos
 
@@ -219,7 +219,7 @@ def test_odd_photos_are_indexed_and_unreadable_ones_named(tmp_path, model_folder
 
 
 def test_a_young_index_refits_as_it_doubles_and_then_keeps_its_vocabulary(tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr(writer, "SETTLED", 12)
+    monkeypatch.setattr(vocabulary, "SETTLED", 12)
     reader, fits = av.Index.create(tmp_path / "index", model_folder), set()
     for seed in range(26):
         with av.Index.open(reader.path) as index:

@@ -1,7 +1,8 @@
 """What each version of the stored formats wrote still opens, whole.
 
 `python -m tests.test_stored FOLDER` writes a new set. For each new version, add the formats that changed and
-expected.safetensors under tests/stored. Never change an old set.
+expected.safetensors under tests/stored. Never change an old set. With `--index` it writes only the indices, and
+adds their part to the folder's expected.safetensors.
 """
 
 import os
@@ -21,7 +22,7 @@ from attn_vlad.retrieval import Summary, UnusableIndexError
 from attn_vlad.retrieval.storing import listing
 from attn_vlad.training import Classification, Recipe, loop, train
 
-from .photos import frame, swap, write_photos
+from .photos import frame, swap, write_photos, write_video
 
 STORED = Path(__file__).parent / "stored"
 SMALL = {"pretrained": False, "backbone_options": {"widths": [4, 6]}}
@@ -54,16 +55,30 @@ def write(folder):
         "y": torch.arange(16) % 2,
     }
 
-    with av.Index.create(folder / "index", av.create_model("five_conv", **SMALL, **POOL), full_precision=True) as index:
-        index.add([frame(seed) for seed in range(3)], ["é", 7, "third"], [{"pose": [1.5]}, None, "text"])
-        tensors["scores"] = torch.tensor([match.score for match in index.search(frame(1))])
-
     tensors["head"] = run(folder / "whole", tensors)
     with mock.patch.object(loop._Run, "_report", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         run(folder / "run", tensors)
     for leftover in ("whole", "run/logs"):
         shutil.rmtree(folder / leftover)
     save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "expected.safetensors")
+    write_indices(folder)
+
+
+def write_indices(folder):
+    for name in ("index", "video_index"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    torch.manual_seed(0)
+    with av.Index.create(folder / "index", av.create_model("five_conv", **SMALL, **POOL), full_precision=True) as index:
+        index.add([frame(seed) for seed in range(3)], ["é", 7, "third"], [{"pose": [1.5]}, None, "text"])
+        scores = torch.tensor([match.score for match in index.search(frame(1))])
+        model = index.model
+    with av.Index.create(folder / "video_index", model, patches=False, full_precision=True) as index:
+        index.update(write_video(folder / "videos/clip.avi", range(3)).parent, fps=2)
+        index.catalogue.set(folder=b"/videos")
+        index.catalogue.sql.execute("VACUUM")  # No trace of this machine's path stays.
+    file = folder / "expected.safetensors"
+    others = {name: tensor.clone() for name, tensor in load_file(file).items()} if file.exists() else {}
+    save_file(others | {"scores": scores}, file)
 
 
 def each_version_of(part):
@@ -95,12 +110,43 @@ def test_an_index_gives_the_same_matches_and_grows(stored):
     assert index.info()["format_version"] == int(folder.name)  # Reading upgrades nothing.
     index.add([frame(seed) for seed in range(3, 8)])
     assert index.search(frame(1))[0].id == 7
-    assert index.info()["format_version"] == 2
+    assert index.info()["format_version"] == 3
     assert [photo.metadata for photo in index][:3] == [{"pose": [1.5]}, None, "text"]
     config = folder / "index/network/config.json"
     config.write_text(config.read_text().replace('"area"', '"stretch"'))
     with pytest.raises(UnusableIndexError, match=r"config\.json"):
         av.Index.open(folder / "index").search(frame(1))
+
+
+@each_version_of("video_index")
+def test_an_index_of_a_video_without_patches_knows_its_frames(stored):
+    folder, _ = stored
+    index = av.Index.open(folder / "video_index", full_precision=True)
+    best = index.search(frame(1))[0]
+    assert (best.id, best.path, best.time) == ("clip.avi#t=0.500", folder / "videos/clip.avi", 0.5)
+    write_video(folder / "videos/new.avi", range(5, 7))
+    assert (index.update().added, len(index)) == (2, 5)
+    assert not index.info()["patches"]
+
+
+@each_version_of("index")
+def test_an_upgrade_keeps_what_is_stored_and_gives_a_new_index_s_tables(stored, tmp_path):
+    index = av.Index.open(stored[0] / "index")
+    new = av.Index.create(tmp_path / "new", index.model)
+
+    def content(catalogue):
+        blobs = [catalogue.all(f"SELECT * FROM {table}") for table in ("descriptors", "patches")]
+        return blobs, catalogue.vocabulary(), catalogue.entries(catalogue.rows())
+
+    def tables(catalogue):
+        indexes = catalogue.all("SELECT name, sql FROM sqlite_master WHERE type = 'index' ORDER BY name")
+        return indexes, catalogue.all("PRAGMA table_info(photos)"), catalogue.version()
+
+    before = content(index.catalogue)
+    index.remove([])
+    assert (content(index.catalogue), tables(index.catalogue)) == (before, tables(new.catalogue))
+    index.add(write_video(tmp_path / "clip.avi", [8]))
+    assert index.search(frame(8))[0].time == 0
 
 
 def version_1_of_files(tmp_path, rows):
@@ -161,4 +207,4 @@ def test_a_checkpoint_resumes_to_the_same_weights(stored, monkeypatch):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    (write_indices if "--index" in sys.argv else write)(Path(sys.argv[1]).resolve())

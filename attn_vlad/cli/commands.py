@@ -1,6 +1,5 @@
 """The commands."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +12,7 @@ from .output import print_guesses, print_matches, print_scores, print_summary, p
 
 if TYPE_CHECKING:
     from ..retrieval import Index
-    from ..retrieval.searching.searcher import Answer
+    from ..retrieval.outputs.hloc_names import Names
 
 app = typer.Typer(
     help="Photo search with VLAD descriptors.",
@@ -29,6 +28,14 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps. By def
 Rerank = Annotated[bool, typer.Option(help="Compare the best candidates patch by patch.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 FullPrecision = Annotated[bool, typer.Option("--full-precision", help="Keep the backbone in float32.")]
+Fps = Annotated[
+    float | None,
+    typer.Option(help="Frames to take from each second of a video (1). Give it to include videos beside photos."),
+]
+Root = Annotated[
+    Path | None,
+    typer.Option(help="hloc's folder of images, from which names start. By default the nearest that holds them all."),
+]
 
 # Above the 200 megapixels of phone cameras. Pillow refuses twice its setting, and warns from the setting on.
 _MAX_PIXELS = 260_000_000
@@ -50,6 +57,7 @@ def demo(
     from ..retrieval import Index
     from ..retrieval.outputs.demo import copy_samples, make_views
     from ..retrieval.outputs.report import write_report
+    from .queries import answer_files
 
     _set_up()
     targets.check_report(report)
@@ -62,7 +70,7 @@ def demo(
         if len(files) > _DEMO_PHOTOS:
             say(f"Using {_DEMO_PHOTOS} of the {len(files)} photos; `attn-vlad index` takes them all.")
             files = [files[place * len(files) // _DEMO_PHOTOS] for place in range(_DEMO_PHOTOS)]
-        say("Loading DINOv2-S (an 88 MB download the first time) and fitting AttnVLAD to the photos.")
+        say("Loading DINOv2-S (an 88 MB download the first time).")
         with Index.create(scratch / "index", device=device) as index:
             with progress_bar("Indexing") as progress:
                 index.add(
@@ -72,19 +80,20 @@ def demo(
                 )
             say("The queries are warped and relit views of indexed photos.")
             views = make_views([photo.path for photo in index if photo.path], scratch / "views", _DEMO_QUERIES)
-            answers = _answers(index, list(views), 3, True, lambda *_: None, len(views))
+            answers = list(answer_files(index, list(views), 3, keep_features=True))
             for view, answer in answers:
                 print_matches(f"view of {views[view].name}", [replace(match, path=None) for match in answer.matches])
             found = sum(answer.matches[0].path == views[view] for view, answer in answers)
             print(f"{found} of {len(views)} views found their own photo first, among {len(index)} photos.")
             if report is not None:
-                write_report(index, answers, report, len(answers))
+                # The views, and any samples, end with the temporary folder.
+                write_report(index, [answer for _, answer in answers], report, len(answers), links=False)
                 say(f"wrote {report}")
 
 
 @app.command()
 def index(
-    photos: Annotated[Path, typer.Argument(help="A folder of photos, read with its subfolders.")],
+    photos: Annotated[Path, typer.Argument(help="A folder of photos, read with its subfolders; or a video.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="INDEX", help="The index to create or update.")],
     model: Annotated[
         str | None, typer.Option(help="A timm name, a saved model, or gberton/MegaLoc. By default DINOv2-S.")
@@ -96,8 +105,17 @@ def index(
         bool, typer.Option("--ignore-exif", help="A new index does not turn photos upright, as hloc does not.")
     ] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Drop missing photos even if most are missing.")] = False,
+    fps: Fps = None,
+    fit_vocabulary: Annotated[
+        bool,
+        typer.Option("--fit-vocabulary", help="A new index fits a vocabulary to its photos, not using its model's."),
+    ] = False,
+    no_patches: Annotated[
+        bool, typer.Option("--no-patches", help="A new index is smaller, and ranks by descriptors alone.")
+    ] = False,
 ) -> None:
-    """Index a folder. Run again, it handles only new, changed and deleted files."""
+    """Index a folder or a video. Run again, it handles only new, changed and deleted files."""
+    from ..data.videos import check_fps, is_video
     from ..retrieval import Index
     from ..retrieval.describing import distributed
     from ..retrieval.storing import sync
@@ -107,19 +125,27 @@ def index(
         if team is not None and not distributed.is_first():
             team.serve()
             return
-        sync.check_folder(photos)
+        check_fps(fps)
+        is_one_video = is_video(photos) and photos.is_file()
+        if not is_one_video:
+            sync.check_folder(photos)
         with (
             Index.create(
                 output,
                 model,
                 seed=seed,
                 ignore_exif=ignore_exif,
+                fit_vocabulary=fit_vocabulary,
+                patches=not no_patches,
                 device=team.device if team else device,
                 full_precision=full_precision,
             ) as built,
             progress_bar("Indexing") as progress,
         ):
-            summary = built.update(photos, prune=prune, progress=progress, team=team)
+            if is_one_video:
+                summary = built.add(photos, fps=fps, progress=progress)
+            else:
+                summary = built.update(photos, prune=prune, fps=fps, progress=progress, team=team)
             total = len(built)
     print_summary(summary, total)
     if not total:
@@ -129,35 +155,38 @@ def index(
 @app.command()
 def search(
     index: IndexPath,
-    queries: Annotated[list[Path], typer.Argument(metavar="QUERY...", help="Photos, or folders of them.")],
+    queries: Annotated[list[Path], typer.Argument(metavar="QUERY...", help="Photos and videos, or folders of them.")],
     k: Count = 5,
     as_json: Json = False,
     report: Annotated[Path | None, typer.Option(help="Also write a page with pictures to this HTML file.")] = None,
     rerank: Rerank = True,
+    min_score: Annotated[float | None, typer.Option(help="Leave out matches that score less.")] = None,
+    fps: Fps = None,
     device: Device = None,
     full_precision: FullPrecision = False,
 ) -> None:
     """Find each query's best matches."""
     from ..data.folders import list_photos
+    from ..data.videos import check_fps
     from ..retrieval.outputs.report import MAX_QUERIES, write_report
+    from .queries import answer_files
 
     _set_up()
+    check_fps(fps)
     targets.check_report(report)
-    opened, files, answered = _open(index, device, full_precision), list_photos(queries), []
-
-    def show(file: Path, answer: "Answer") -> None:
-        answered.append(file)
-        print_matches(file, answer.matches, as_json)
-
-    answers = _answers(opened, files, k, rerank, show, MAX_QUERIES if report else 0)
-    if len(answered) < len(files):
-        say(f"{len(files) - len(answered)} of {len(files)} queries skipped")
+    opened, files = _open(index, device, full_precision), list_photos(queries, videos=fps is not None)
+    answered, answers = 0, []
+    for file, answer in answer_files(opened, files, k, rerank, fps, min_score, keep_features=report is not None):
+        print_matches(file, answer.matches, as_json, answer.query.origin.time if answer.query.origin else None)
+        answered += 1
+        if report is not None and answered <= MAX_QUERIES:
+            answers.append(answer)
     if (folder := opened.folder) is not None and not folder.is_dir():
         say(f"the photos are no longer in {folder}; run `attn-vlad index` on their new place to update the paths")
     if not answered:
         raise ValueError("none of the queries could be read")
     if report is not None:
-        write_report(opened, answers, report, len(answered), rerank)
+        write_report(opened, answers, report, answered, rerank)
         say(f"wrote {report}")
 
 
@@ -167,18 +196,29 @@ def pairs(
     output: Output,
     queries: Annotated[Path | None, typer.Option(help="A folder of queries. By default the indexed photos.")] = None,
     k: Count = 20,
+    min_gap: Annotated[
+        int, typer.Option(min=1, help="Pair photos of one folder or video only if they are so many places apart.")
+    ] = 1,
+    min_score: Annotated[float, typer.Option(help="Leave out pairs that score less.")] = 0.0,
+    root: Root = None,
+    separate_roots: Annotated[
+        bool,
+        typer.Option("--separate-roots", help="Name the queries and the indexed photos each from their own folder."),
+    ] = False,
     rerank: Rerank = True,
     device: Device = None,
 ) -> None:
     """Write image pairs for hloc or COLMAP."""
     from ..retrieval.outputs.hloc import write_pairs
+    from ..retrieval.outputs.hloc_names import Names
 
     _set_up()
     opened = _open(index, device)
     targets.check_pairs(output, opened)
+    names = Names(opened, queries, root, separate_roots)
     with progress_bar("Pairing") as progress:
-        count = write_pairs(opened, output, k, queries, rerank, progress)
-    say(f"wrote {count} pairs to {output}")
+        count = write_pairs(opened, output, k, names, rerank, progress, min_gap, min_score)
+    say(f"wrote {count} pairs to {output}{_from_root(names)}")
 
 
 @app.command("eval")
@@ -294,17 +334,25 @@ def export(
     source: Annotated[Path, typer.Argument(metavar="INDEX_OR_MODEL", help="An index, or a saved model's folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="An .onnx or .h5 file.")],
     clips: Annotated[bool, typer.Option("--clips", help="The ONNX model takes clips and a mask of frames.")] = False,
+    queries: Annotated[Path | None, typer.Option(help="A folder of queries to describe in the .h5 file too.")] = None,
+    root: Root = None,
+    device: Device = None,
 ) -> None:
     """Write the model as ONNX, or an index's descriptors as .h5 for hloc."""
     from ..models import export_onnx, load_model
     from ..retrieval.outputs.hloc import write_descriptors
+    from ..retrieval.outputs.hloc_names import Names
     from ..retrieval.storing.storage import CATALOGUE
 
     _set_up()
     targets.check_export(output)
     if output.suffix.lower() != ".onnx":
-        say(f"wrote {write_descriptors(_open(source, 'cpu'), output)} descriptors to {output}")
+        opened = _open(source, device if queries else "cpu")
+        names = Names(opened, queries, root)
+        say(f"wrote {write_descriptors(opened, output, names)} descriptors to {output}{_from_root(names)}")
         return
+    if queries is not None or root is not None:
+        raise ValueError("--queries and --root are for an .h5 file of descriptors")
     # An index searches with descriptors, even if its model has a classifier.
     model = _open(source, "cpu").model.reset_head(0) if (source / CATALOGUE).exists() else load_model(source)
     export_onnx(model, output, clips=clips, mask=clips)
@@ -327,21 +375,5 @@ def _open(path: Path, device: str | None, full_precision: bool = False) -> "Inde
     return Index.open(path, device=device, full_precision=full_precision)
 
 
-def _answers(
-    index: "Index", files: list[Path], k: int, rerank: bool, show: Callable[[Path, "Answer"], None], keep: int
-) -> list[tuple[Path, "Answer"]]:
-    """Show each file's answer as it comes, and return the first `keep`. A lone unreadable file is an error."""
-    from ..data.images import PhotoError
-
-    kept: list[tuple[Path, Answer]] = []
-    with progress_bar("Searching") as progress:
-        for done, (file, answer) in enumerate(zip(files, index.searcher.answer(files, k, rerank), strict=True), 1):
-            if not isinstance(answer, PhotoError):
-                show(file, answer)
-                kept += [(file, answer)] * (len(kept) < keep)
-            elif len(files) == 1:
-                raise answer
-            else:
-                say(f"skipped {answer}")
-            progress(done, len(files))
-    return kept
+def _from_root(names: "Names") -> str:
+    return "" if names.root is None else f"; names start from {names.root}"

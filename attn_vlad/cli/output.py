@@ -58,18 +58,26 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def print_matches(query: Path | str, matches: Sequence["Match"], as_json: bool = False) -> None:
+def print_matches(
+    query: Path | str, matches: Sequence["Match"], as_json: bool = False, time: float | None = None
+) -> None:
     if as_json:
         results = [
             {"path": str(match.path or match.id), "score": round(match.score, 6)}
+            | ({} if match.time is None else {"time": match.time})
             | ({} if match.metadata is None else {"metadata": match.metadata})
             for match in matches
         ]
-        print(to_json({"query": str(query), "results": results}), flush=True)
+        when = {} if time is None else {"time": time}
+        print(to_json({"query": str(query), **when, "results": results}), flush=True)
         return
-    print(printable(query))
+    print(_named(query, time))
     for rank, match in enumerate(matches, 1):
-        print(f"{rank:5}  {match.score:6.3f}  {printable(match.path or match.id)}")
+        print(f"{rank:5}  {match.score:6.3f}  {_named(match.path or match.id, match.time)}")
+
+
+def _named(photo: object, time: float | None) -> str:
+    return printable(photo) if time is None else f"{printable(photo)} at {time:.3f} s"
 
 
 def print_guesses(file: Path, guesses: Sequence["Guess"], as_json: bool) -> None:

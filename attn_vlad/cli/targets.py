@@ -74,9 +74,10 @@ def _holds(file: Path, start: bytes, mark: bytes) -> bool:
 def _is_pairs(file: Path, index: "Index") -> bool:
     """Whether each of its first lines is a query's name and a photo's."""
     from ..data.images import SUFFIXES
+    from ..data.videos import is_video
 
     def is_photo(name: str) -> bool:
-        return Path(name).suffix.lower() in SUFFIXES
+        return Path(name).suffix.lower() in SUFFIXES or is_video(name.rpartition("#t=")[0])
 
     with file.open(encoding="utf-8", errors="surrogateescape") as opened:
         lines = [line.split() for line in islice(iter(lambda: opened.readline(10_000), ""), 1000)]

@@ -2,5 +2,6 @@
 
 from .folders import list_photos
 from .images import read_photo
+from .videos import video_frames
 
-__all__ = ["list_photos", "read_photo"]
+__all__ = ["list_photos", "read_photo", "video_frames"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..files import PathLike
 from ..text import printable
 from .images import SUFFIXES
+from .videos import VIDEO_SUFFIXES
 
 # Thumbnail caches of NAS systems, archive litter, and Windows' bin. Names that start with a dot are hidden too.
 _HIDDEN = {"@eaDir", "__MACOSX", "$RECYCLE.BIN"}
@@ -36,13 +37,17 @@ def report_unsupported(counts: Counter[str]) -> None:
         logging.getLogger("attn_vlad").warning("passed over %s", describe_unsupported(counts))
 
 
-def is_listed(name: str) -> bool:
+def is_listed(name: str, videos: bool = False) -> bool:
     """Whether `walk_photos` gives a file that has this path below its root."""
-    return Path(name).suffix.lower() in SUFFIXES and not any(map(is_hidden, name.split("/")))
+    return Path(name).suffix.lower() in _suffixes(videos) and not any(map(is_hidden, name.split("/")))
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _HIDDEN
+
+
+def _suffixes(videos: bool) -> frozenset[str]:
+    return SUFFIXES | VIDEO_SUFFIXES if videos else SUFFIXES
 
 
 def _report(name: str, error: OSError) -> None:
@@ -53,11 +58,14 @@ def walk_photos(
     root: Path,
     on_error: Callable[[str, OSError], None] = _report,
     on_unsupported: Callable[[str], None] = lambda _: None,
+    videos: bool = False,
 ) -> Iterator[tuple[str, os.stat_result]]:
     """Each photo's POSIX path below `root`, and its status. Links are followed, and each folder is read once.
 
-    `on_unsupported` is given the suffix of each photo in a format that cannot be read.
+    `on_unsupported` is given the suffix of each photo in a format that cannot be read. With `videos`, those count as
+    photos.
     """
+    wanted = _suffixes(videos)
     # Folders are told apart by their real paths, since on network drives inode numbers may be 0, or repeat.
     # A link to a folder above `root` would bring in all that lies beside it.
     seen = set(root.resolve().parents)
@@ -81,9 +89,9 @@ def walk_photos(
             try:
                 if entry.is_dir():
                     (linked if entry.is_symlink() else real).append(f"{prefix}{entry.name}/")
-                elif suffix in SUFFIXES or entry.is_symlink():
+                elif suffix in wanted or entry.is_symlink():
                     status = entry.stat()  # Raises for a link whose target is gone, perhaps with its drive.
-                    if suffix in SUFFIXES and entry.is_file():
+                    if suffix in wanted and entry.is_file():
                         yield prefix + entry.name, status
                 if suffix in _OTHER_PHOTOS and suffix not in SUFFIXES and entry.is_file():
                     on_unsupported(suffix)
@@ -91,20 +99,21 @@ def walk_photos(
                 on_error(prefix + entry.name, error)
 
 
-def list_photos(sources: Iterable[PathLike]) -> list[Path]:
-    """The given files, and the photos in the given folders in sorted order."""
+def list_photos(sources: Iterable[PathLike], videos: bool = False) -> list[Path]:
+    """The given files, and the photos in the given folders in sorted order; with `videos`, those too."""
     paths = []
     for source in (Path(source).expanduser() for source in sources):
         if not source.exists():
             raise FileNotFoundError(f"there is no file or folder {source}")
-        paths += photos_in(source)[0] if source.is_dir() else [source]
+        paths += photos_in(source, videos)[0] if source.is_dir() else [source]
     return paths
 
 
-def photos_in(folder: Path) -> tuple[list[Path], Counter[str]]:
+def photos_in(folder: Path, videos: bool = False) -> tuple[list[Path], Counter[str]]:
     """The photos in sorted order, and for each suffix how many were passed over."""
     unsupported = Counter[str]()
-    names = sorted(name for name, _ in walk_photos(folder, on_unsupported=lambda suffix: unsupported.update([suffix])))
+    found = walk_photos(folder, on_unsupported=lambda suffix: unsupported.update([suffix]), videos=videos)
+    names = sorted(name for name, _ in found)
     if not names:
         raise no_photos(folder, unsupported)
     report_unsupported(unsupported)

@@ -1,250 +1,138 @@
-"""The index's SQLite file: every photo's entry, descriptor and patches. docs/formats.md describes it."""
+"""Every photo's entry, descriptor and patches."""
 
 import json
-import logging
-import os
-import sqlite3
-import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..describing.encoder import Encoded
+from ..describing.encoded import Encoded
+from .database import Database
+from .records import Entry, Id, Known, Status, from_key, to_key
+from .schema import ENTRY_COLUMNS, IS_PRECIOUS
 
-Id = str | int
-
-VERSION = 2
-_APPLICATION_ID = int.from_bytes(b"VLAD")
-_PATIENCE = 600  # Seconds to wait for another process's transaction.
-_INDEXES = (
-    "CREATE INDEX photos_by_file ON photos (file)",
-    "CREATE INDEX photos_by_status ON photos (modified, bytes, inode)",
-)
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-CREATE TABLE settings (key TEXT PRIMARY KEY, value);
-CREATE TABLE photos (
-    row INTEGER PRIMARY KEY AUTOINCREMENT, id UNIQUE NOT NULL, file BLOB, in_folder INTEGER NOT NULL,
-    bytes INTEGER, modified INTEGER, digest BLOB, width INTEGER NOT NULL, height INTEGER NOT NULL, metadata TEXT,
-    named INTEGER NOT NULL DEFAULT 1, changed INTEGER, inode INTEGER
-);
-CREATE TABLE descriptors (row INTEGER PRIMARY KEY REFERENCES photos ON DELETE CASCADE, data BLOB NOT NULL);
-CREATE TABLE patches (row INTEGER PRIMARY KEY REFERENCES photos ON DELETE CASCADE, data BLOB NOT NULL);
-{";".join(_INDEXES)};
-"""
-_FROM_VERSION_1 = (
-    "ALTER TABLE photos ADD COLUMN named INTEGER NOT NULL DEFAULT 1",
-    "ALTER TABLE photos ADD COLUMN changed INTEGER",
-    "ALTER TABLE photos ADD COLUMN inode INTEGER",
-    "UPDATE photos SET named = 0 WHERE id = file",
-    *_INDEXES,
-    "PRAGMA user_version = 2",
-)
-_SYSTEM_FAULTS = {
-    sqlite3.SQLITE_FULL: "the disk is full",
-    sqlite3.SQLITE_IOERR: "the disk is full or failing",
-    sqlite3.SQLITE_READONLY: "it is read-only",
-    sqlite3.SQLITE_CANTOPEN: "it cannot be opened, or its disk is full",
-    sqlite3.SQLITE_BUSY: "another process has kept it busy for too long",
-}
+_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
-class UnusableIndexError(ValueError):
-    """The path holds no index, a damaged one, or one that is busy or too new."""
-
-
-class Entry(NamedTuple):
-    """What is known of a photo beside its pixels."""
-
-    id: Id
-    file: str | None = None
-    """Relative to the index's folder of photos if `in_folder`, else absolute. None for a frame."""
-    in_folder: bool = False
-    metadata: str | None = None
-    """JSON."""
-
-
-class Status(NamedTuple):
-    """What shows, without reading a file, that it is the one that was indexed."""
-
-    bytes: int
-    modified: int
-    changed: int
-    """Unlike `modified`, it differs after two files of one size and date have swapped their names."""
-    inode: int
-    """Only a hint: it may be 0, or differ from one mount to the next."""
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Status":
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63)
-
-
-def to_key(id: Id | None) -> bytes | int | None:
-    """Text is stored as bytes, since a file's name need not be valid Unicode."""
-    return id.encode("utf-8", "surrogateescape") if isinstance(id, str) else id
-
-
-def from_key(key: Any) -> Any:
-    return key.decode("utf-8", "surrogateescape") if isinstance(key, bytes) else key
-
-
-class Catalogue:
-    """One connection. Use it inside `transaction` only."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lock = threading.RLock()
-        with self._explained():
-            # Not as a URI, which cannot name a Windows network drive.
-            self.sql = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
-            self.sql.execute("PRAGMA foreign_keys = ON")
-        with self.transaction():
-            if self.one("PRAGMA application_id") != _APPLICATION_ID:
-                raise self.damaged("its catalogue was not written by attn_vlad")
-            if (version := self.version()) > VERSION:
-                raise UnusableIndexError(
-                    f"the index {path.parent} has format version {version}, newer than {VERSION}: upgrade attn_vlad"
-                )
-
-    @staticmethod
-    def create(path: Path, settings: dict[str, Any]) -> None:
-        """`path` is a temporary name, so it needs no journal."""
-        path.unlink(missing_ok=True)
-        try:
-            with closing(sqlite3.connect(path)) as sql, sql:
-                sql.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
-                sql.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
-        except sqlite3.OperationalError as error:
-            raise OSError(f"cannot write to {path.parent}: {error}") from error
-
-    def version(self) -> int:
-        return self.one("PRAGMA user_version")
-
-    def upgrade_from_version_1(self, config: str) -> None:
-        with self.transaction(write=True):
-            for statement in _FROM_VERSION_1:
-                self.sql.execute(statement)
-            self.set(config=config)
-
-    def release_space(self) -> None:
-        """A catalogue that began as version 1 shrinks by itself only once it has been rewritten."""
-        if self.one("PRAGMA auto_vacuum") or 10 * self.one("PRAGMA freelist_count") < self.one("PRAGMA page_count"):
-            return
-        log = logging.getLogger("attn_vlad")
-        log.warning("rewriting the index once, so that removed photos free their disk space")
-        try:
-            with self._lock, self._explained():
-                self.sql.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
-        except OSError:
-            log.warning("the index keeps its size for now: rewriting it needs twice its size on the disk")
-
-    @contextmanager
-    def impatient(self) -> Iterator[None]:
-        """For writes that are not worth waiting for."""
-        with self._lock:
-            self.sql.execute("PRAGMA busy_timeout = 1000")
-            try:
-                yield
-            finally:
-                self.sql.execute(f"PRAGMA busy_timeout = {1000 * _PATIENCE}")
-
-    @contextmanager
-    def transaction(self, write: bool = False) -> Iterator[None]:
-        """One consistent view. Writes take effect together or not at all."""
-        with self._lock, self._explained():
-            if self.sql.in_transaction:
-                yield
-                return
-            self.sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            with self.sql:
-                yield
-
-    def damaged(self, reason: object) -> UnusableIndexError:
-        return UnusableIndexError(f"the index {self.path.parent} is damaged ({reason}); restore it, or build a new one")
-
-    def one(self, query: str, *values: Any) -> Any:
-        """The first value of a query's result, or None."""
-        with self.transaction():
-            found = self.sql.execute(query, values).fetchone()
-        return None if found is None else found[0]
-
-    def all(self, query: str, *values: Any) -> list[Any]:
-        with self.transaction():
-            return self.sql.execute(query, values).fetchall()
-
-    def temporary(self, definition: str, indexed_by: str | None = None) -> None:
-        """Make a temporary table afresh."""
-        name = definition.split()[0]
-        self.one(f"DROP TABLE IF EXISTS temp.{name}")
-        self.one(f"CREATE TEMP TABLE {definition}")
-        if indexed_by:
-            self.one(f"CREATE INDEX temp.{name}_index ON {name} ({indexed_by})")
-
-    def pages(self, table: str) -> Iterator[list[Any]]:
-        """A temporary table's rows, without a transaction held in between."""
-        for start in range(0, self.one(f"SELECT count(*) FROM {table}"), 256):
-            yield self.all(f"SELECT * FROM {table} WHERE rowid > ? LIMIT 256", start)
-
-    def setting(self, key: str) -> Any:
-        return self.one("SELECT value FROM settings WHERE key = ?", key)
-
-    def set(self, **settings: Any) -> None:
-        self.sql.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", settings.items())
+class Catalogue(Database):
+    """A photo is addressed by its row. Rows only grow, and none is used twice."""
 
     def count(self) -> int:
         return self.setting("count")
 
+    def keeps_patches(self) -> bool:
+        return not self.setting("without_patches")
+
+    # Finding photos.
+
+    def rows(self, after: int = 0, limit: int = -1) -> list[int]:
+        return self._column("SELECT row FROM photos WHERE row > ? ORDER BY row LIMIT ?", after, limit)
+
+    def last_rows(self, count: int) -> list[int]:
+        return self._column("SELECT row FROM photos ORDER BY row DESC LIMIT ?", count)
+
+    def existing(self, rows: Iterable[int]) -> list[int]:
+        return self._column(f"SELECT row FROM photos WHERE row {_AMONG}", json.dumps(list(rows)))
+
     def row_of(self, id: Id) -> int | None:
         return self.one("SELECT row FROM photos WHERE id = ?", to_key(id))
 
-    def rows(self, after: int = 0, limit: int = -1) -> list[int]:
-        return [
-            row
-            for (row,) in self.sql.execute("SELECT row FROM photos WHERE row > ? ORDER BY row LIMIT ?", (after, limit))
-        ]
+    def rows_in(self, file: str) -> list[int]:
+        return self._column("SELECT row FROM photos WHERE file = ?", to_key(file))
 
-    def entry(self, row: int) -> Entry:
-        query = "SELECT id, file, in_folder, metadata FROM photos WHERE row = ?"
-        return Entry(*map(from_key, self.sql.execute(query, (row,)).fetchone()))
+    def next_number(self) -> int:
+        """The integer after the greatest that is an id."""
+        greatest = self.one("SELECT max(id) FROM photos WHERE id < ''")
+        return 0 if greatest is None else greatest + 1
+
+    def with_id(self, id: Id) -> list[Known]:
+        return self._known("id = ?", to_key(id))
+
+    def read_from(self, file: str) -> list[Known]:
+        """The photos that the index read from this file, newest first."""
+        return self._known("file = ? AND digest IS NOT NULL", to_key(file))
+
+    def read_at(self, file: str, time: float | None) -> list[Known]:
+        """As `read_from`, but of a video only one frame."""
+        return self._known("file = ? AND time IS ? AND digest IS NOT NULL", to_key(file), time)
+
+    def examples(self, count: int) -> list[tuple[str, int, bytes]]:
+        """The names, sizes and digests of some files of the indexed folder."""
+        query = "SELECT DISTINCT file, bytes, digest FROM photos WHERE in_folder AND file IS NOT NULL LIMIT ?"
+        return [(from_key(key), size, digest) for key, size, digest in self.all(query, count)]
+
+    def has_stills_in_folder(self) -> bool:
+        return bool(self.one("SELECT 1 FROM photos WHERE in_folder AND time IS NULL"))
+
+    def has_changed(self, file: str, status: Status, even_if_named: bool) -> bool:
+        query = (
+            "SELECT 1 FROM photos WHERE file = ? AND digest IS NOT NULL "
+            "AND (bytes, modified, changed) IS NOT (?, ?, ?) AND (? OR NOT named)"
+        )
+        return bool(self.one(query, to_key(file), status.bytes, status.modified, status.changed, even_if_named))
+
+    def others_like(self, file: str, status: Status) -> list[tuple[str, int]]:
+        """The names and ctimes of some files that, by its status, `file` may once have been."""
+        query = (
+            "SELECT DISTINCT file, changed FROM photos "
+            "WHERE modified = ? AND bytes = ? AND inode IN (?, 0) AND file != ? LIMIT 8"
+        )
+        found = self.all(query, status.modified, status.bytes, status.inode, to_key(file))
+        return [(from_key(key), changed) for key, changed in found]
+
+    # Reading.
+
+    def entries(self, rows: Sequence[int]) -> list[Entry]:
+        with self.transaction():
+            query = f"SELECT row, {ENTRY_COLUMNS[self.version()]} FROM photos WHERE row {_AMONG}"
+            found = {row: Entry(*map(from_key, values)) for row, *values in self.all(query, json.dumps(list(rows)))}
+        return [found[row] for row in rows]
 
     def original_size(self, row: int) -> tuple[int, int]:
-        return self.sql.execute("SELECT width, height FROM photos WHERE row = ?", (row,)).fetchone()
+        return self.all("SELECT width, height FROM photos WHERE row = ?", row)[0]
 
-    def put(self, entry: Entry, named: bool, status: Status | None, photo: Encoded) -> int:
-        """Add a photo whose id is free, and return its row. A row's number is never used again."""
+    def descriptors(self, rows: Sequence[int]) -> Tensor:
+        """[len(rows), size] in float32."""
+        result = np.empty((len(rows), self.setting("descriptor_size")), np.float32)
+        with self.transaction():
+            for target, row in zip(result, rows, strict=True):
+                data = self._blob("descriptors", row)
+                np.multiply(np.frombuffer(data, np.int8, offset=4), np.frombuffer(data, "<f4", 1), out=target)
+        return torch.from_numpy(result)
+
+    def patches(self, row: int) -> bytes:
+        with self.transaction():
+            return self._blob("patches", row)
+
+    def vocabulary(self) -> bytes | None:
+        """The weights that this index fitted, if any."""
+        with self.transaction():
+            return self._unseal(self.setting("vocabulary"), "its vocabulary") if self.setting("fitted_on") else None
+
+    # Writing, inside a transaction for that.
+
+    def put(self, entry: Entry, photo: Encoded, status: Status | None, digest: bytes | None, fps: float | None) -> int:
+        """Add a photo whose id is free, and return its row."""
         row = self.sql.execute(
-            "INSERT INTO photos (id, file, in_folder, metadata, named, digest, width, height, bytes, modified, "
-            "changed, inode) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO photos (id, named, file, in_folder, metadata, time, fps, digest, width, height, bytes, "
+            "modified, changed, inode) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
-                to_key(entry.id),
-                to_key(entry.file),
-                entry.in_folder,
-                entry.metadata,
-                named,
-                photo.digest,
+                *entry._replace(id=to_key(entry.id), file=to_key(entry.file)),  # type: ignore[arg-type]
+                fps,
+                digest,
                 *photo.original_size,
                 *(status or [None] * 4),
             ),
         ).lastrowid
         assert row is not None
         self.put_descriptor(row, photo.descriptor)
-        self.sql.execute("INSERT INTO patches VALUES (?, ?)", (row, _seal(photo.patches)))
-        self.set(count=self.count() + 1)
+        if photo.patches is not None:
+            self.sql.execute("INSERT INTO patches VALUES (?, ?)", (row, _seal(photo.patches)))
+        self._add_to_count(1)
         return row
-
-    def delete(self, condition: str, *values: Any) -> int:
-        deleted = self.sql.execute(f"DELETE FROM photos WHERE {condition}", values).rowcount
-        if deleted:
-            self.set(count=self.count() - deleted)
-        return deleted
 
     def put_descriptor(self, row: int, descriptor: Tensor) -> None:
         values = descriptor.numpy()
@@ -252,29 +140,53 @@ class Catalogue:
         data = np.array(step, "<f4").tobytes() + (values / step).round().astype(np.int8).tobytes()
         self.sql.execute("INSERT OR REPLACE INTO descriptors VALUES (?, ?)", (row, _seal(data)))
 
-    def descriptors(self, rows: Sequence[int]) -> Tensor:
-        """[len(rows), size] in float32."""
-        result = np.empty((len(rows), self.setting("descriptor_size")), np.float32)
-        for target, row in zip(result, rows, strict=True):
-            data = self._blob("descriptors", row)
-            np.multiply(np.frombuffer(data, np.int8, offset=4), np.frombuffer(data, "<f4", 1), out=target)
-        return torch.from_numpy(result)
-
-    def patches(self, row: int) -> bytes:
-        return self._blob("patches", row)
-
-    def put_vocabulary(self, vocabulary: bytes) -> None:
+    def put_vocabulary(self, vocabulary: bytes, fitted_on: int) -> None:
         generation = self.setting("generation") + 1
-        self.set(vocabulary=_seal(vocabulary), fitted_on=self.count(), generation=generation, caches=None)
+        self.set(vocabulary=_seal(vocabulary), fitted_on=fitted_on, generation=generation, caches=None)
 
-    def vocabulary(self) -> bytes | None:
-        """The weights that this index fitted, if any."""
-        with self.transaction():
-            return self._unseal(self.setting("vocabulary"), "its vocabulary") if self.setting("fitted_on") else None
+    def drop_patches(self) -> None:
+        self.sql.execute("DELETE FROM patches")
 
-    def existing(self, rows: Iterable[int]) -> list[int]:
-        query = "SELECT row FROM photos WHERE row IN (SELECT value FROM json_each(?))"
-        return [row for (row,) in self.sql.execute(query, (json.dumps(list(rows)),))]
+    def delete(self, row: int) -> None:
+        self.delete_where("row = ?", row)
+
+    def delete_where(self, condition: str, *values: Any) -> int:
+        deleted = self.sql.execute(f"DELETE FROM photos WHERE {condition}", values).rowcount
+        self._add_to_count(-deleted)
+        return deleted
+
+    def detach(self, row: int) -> None:
+        """Keep a photo whose file now holds another, like a frame from memory."""
+        self.one("UPDATE photos SET file = NULL, in_folder = 0, named = 1 WHERE row = ?", row)
+
+    def fix_id(self, row: int) -> None:
+        """From now on, as if the user had given it."""
+        self.one("UPDATE photos SET named = 1 WHERE row = ?", row)
+
+    def set_file(self, row: int, file: str | None, in_folder: bool | None) -> None:
+        """Call `set_id` before the transaction ends. Until then a fraction holds the id, so that photos can swap."""
+        self.one(
+            "UPDATE photos SET file = ?, in_folder = coalesce(?, in_folder), "
+            "id = CASE WHEN named THEN id ELSE row + 0.5 END WHERE row = ?",
+            to_key(file),
+            in_folder,
+            row,
+        )
+
+    def set_id(self, row: int, id: str) -> None:
+        self.one("UPDATE photos SET id = ? WHERE row = ?", to_key(id), row)
+
+    def _add_to_count(self, change: int) -> None:
+        if change:
+            self.sql.execute("UPDATE settings SET value = value + ? WHERE key = 'count'", (change,))
+
+    def _column(self, query: str, *values: Any) -> list[Any]:
+        return [value for (value,) in self.all(query, *values)]
+
+    def _known(self, condition: str, *values: Any) -> list[Known]:
+        columns = f"row, id, named, in_folder, digest, metadata, time, {IS_PRECIOUS}"
+        found = self.all(f"SELECT {columns} FROM photos WHERE {condition} ORDER BY row DESC", *values)
+        return [Known(row, from_key(id), *rest) for row, id, *rest in found]
 
     def _blob(self, table: str, row: int) -> bytes:
         found = self.sql.execute(f"SELECT data FROM {table} WHERE row = ?", (row,)).fetchone()
@@ -284,17 +196,6 @@ class Catalogue:
         if not isinstance(data, bytes) or _seal(data[:-4])[-4:] != data[-4:]:
             raise self.damaged(f"{subject} fails its checksum")
         return data[:-4]
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.ProgrammingError:
-            raise
-        except sqlite3.DatabaseError as error:
-            if fault := _SYSTEM_FAULTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
-                raise OSError(f"cannot use the index {self.path.parent}: {fault}. What it held is safe") from error
-            raise self.damaged(error) from error
 
 
 def _seal(data: bytes) -> bytes:

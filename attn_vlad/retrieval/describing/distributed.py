@@ -12,9 +12,11 @@ from typing import Any, Self
 import torch
 from torch import distributed
 
-from ...data.images import Photo, PhotoError
+from ...data.images import PhotoError
 from ...models import load_model
-from .encoder import CHUNK, Encoded, Encoder, choose_device, chunks
+from .encoded import Encoded, Input
+from .encoder import Encoder, choose_device
+from .loading import CHUNK, chunks
 
 
 class Team:
@@ -30,11 +32,15 @@ class Team:
         _exchange([("model", {file.name: file.read_bytes() for file in network.iterdir()}, self._sent)] * self._size)
         return self
 
-    def encode(self, photos: Iterable[Photo], keep_features: bool) -> Iterator[list[Encoded | PhotoError]]:
+    def encode(
+        self, photos: Iterable[Input], keep_features: bool = False, keep_patches: bool = True
+    ) -> Iterator[list[Encoded | PhotoError]]:
         for chunk in chunks(photos, 2 * CHUNK * self._size):
             changed = self._encoder.vocabulary if self._encoder.vocabulary != self._sent else None
             self._sent, step = self._encoder.vocabulary, -(-len(chunk) // self._size)
-            shares = [(chunk[rank * step : (rank + 1) * step], keep_features) for rank in range(self._size)]
+            shares = [
+                (chunk[rank * step : (rank + 1) * step], keep_features, keep_patches) for rank in range(self._size)
+            ]
             _, own, _ = _exchange([("photos", share, changed) for share in shares])
             gathered: list[Any] = [None] * self._size
             distributed.gather_object(_encode(self._encoder, *own), gathered)
@@ -92,5 +98,7 @@ def _exchange(messages: list[Any] | None) -> Any:
     return received[0]
 
 
-def _encode(encoder: Encoder, photos: list[Photo], keep_features: bool) -> list[Encoded | PhotoError]:
-    return [result for results in encoder.encode(photos, keep_features) for result in results]
+def _encode(
+    encoder: Encoder, photos: list[Input], keep_features: bool, keep_patches: bool
+) -> list[Encoded | PhotoError]:
+    return [result for results in encoder.encode(photos, keep_features, keep_patches) for result in results]

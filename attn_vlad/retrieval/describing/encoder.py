@@ -4,54 +4,41 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from ...data.images import Photo, PhotoError, Pixels, is_file, load_pixels
+from ...data.images import PhotoError
 from ...models import Model
 from ...models.fitting import fit_to_sample
 from ...ops import has_bfloat16
 from . import patches
 from .default_model import SHARPNESS
+from .encoded import Encoded, Input
+from .loading import CHUNK, Loaded, chunks, load_chunks
+from .packing import pack_all
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-# Photos between two commits, and so the most work that a crash loses.
-CHUNK = 32
 # Of one batch. Some imported models take photos at their full size.
 _BATCH_VALUES = 32 * 3 * 512 * 512
 
 
-class Encoded(NamedTuple):
-    original_size: tuple[int, int]
-    digest: bytes | None
-    """Of the file's content."""
-    patches: bytes
-    descriptor: Tensor
-    features: Tensor | None
-    """[h,w,D], kept while the vocabulary may still change."""
+class Encodes(Protocol):
+    def encode(
+        self, photos: Iterable[Input], keep_features: bool = False, keep_patches: bool = True
+    ) -> Iterator[list[Encoded | PhotoError]]: ...
 
 
 def pooling_of(model: Model) -> nn.Module:
     """The parts of `model` that a vocabulary sets."""
     return nn.ModuleDict({name: part for name in ("reduce", "pool") if (part := getattr(model, name)) is not None})
-
-
-def file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()[:16]
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -76,71 +63,94 @@ class Encoder:
         self.model = model.eval().to(device, torch.float32)
         self.dtype = model.backbone.lower_precision(dtype)
         self.vocabulary: bytes | None = None
+        self.vocabulary_hash: bytes | None = None
+        # A GPU computes while the next chunks decode. A CPU is faster doing one after the other.
+        self.chunks_ahead = 0 if device.type == "cpu" else 2
         self._batch = torch.get_num_threads() if device.type == "cpu" else CHUNK
 
     def use_vocabulary(self, vocabulary: bytes | None) -> None:
         if vocabulary is not None and vocabulary != self.vocabulary:
             pooling_of(self.model).load_state_dict(load(vocabulary))
-            self.vocabulary = vocabulary
+            self._record(vocabulary)
 
     def fit_vocabulary(self, sample: Tensor, seed: int) -> bytes:
         """Fit the pooling to local descriptors [n,D], and return its weights."""
         # One small photo may have fewer positions than there are clusters.
         sample = sample.repeat(math.ceil(self.model.pool.least_descriptors / len(sample)), 1)
         fit_to_sample(self.model, sample.to(self.device), seed, SHARPNESS)
-        self.vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
-        return self.vocabulary
+        vocabulary = save({name: value.cpu() for name, value in pooling_of(self.model).state_dict().items()})
+        self._record(vocabulary)
+        return vocabulary
 
-    def encode(self, photos: Iterable[Photo], keep_features: bool = False) -> Iterator[list[Encoded | PhotoError]]:
+    def encode(
+        self, photos: Iterable[Input], keep_features: bool = False, keep_patches: bool = True
+    ) -> Iterator[list[Encoded | PhotoError]]:
         """Chunk by chunk, each photo's encoding or the reason that it has none."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            waiting = []
-            for chunk in chunks(photos, CHUNK):
-                waiting.append(pool.map(self._load, chunk))
-                # A GPU computes while the next chunk decodes. A CPU is faster doing one after the other.
-                if len(waiting) > (self.device.type != "cpu"):
-                    yield self._encode_chunk(list(waiting.pop(0)), keep_features)
-            for loaded in waiting:
-                yield self._encode_chunk(list(loaded), keep_features)
+        encode_batch = partial(self._encode_batch, keep_features=keep_features, keep_patches=keep_patches)
+        for chunk in load_chunks(photos, self.model.preprocessing, self.chunks_ahead):
+            loaded = [item for item in chunk if isinstance(item, Loaded)]
+            new = iter(self._by_shape(encode_batch, loaded, lambda item: item.pixels.values))
+            old = (
+                replace(p, features=p.features if keep_features else None, patches=p.patches if keep_patches else None)
+                for p in self.refreshed([item for item in chunk if isinstance(item, Encoded)])
+            )
+            yield [
+                item if isinstance(item, PhotoError) else next(new if isinstance(item, Loaded) else old)
+                for item in chunk
+            ]
+
+    def refreshed(self, photos: Sequence[Encoded]) -> list[Encoded]:
+        """`photos`, with descriptors from the current vocabulary."""
+        features = {p: p.features for p in photos if p.vocabulary != self.vocabulary_hash and p.features is not None}
+        fresh = {
+            photo: replace(photo, descriptor=descriptor, vocabulary=self.vocabulary_hash)
+            for photo, descriptor in zip(features, self.describe(list(features.values())), strict=True)
+        }
+        return [fresh.get(photo, photo) for photo in photos]
 
     @torch.no_grad()
     def describe(self, features: Sequence[Tensor]) -> Tensor:
         """Descriptors [n, size] on the CPU, from features [h,w,D] of any sizes."""
-        described = self._by_shape(self._describe, features)
+        described = self._by_shape(lambda batch: self._describe(torch.stack(batch).to(self.device)).cpu(), features)
         return torch.stack(described) if described else torch.empty(0, self.model.descriptor_size)
+
+    def _record(self, vocabulary: bytes) -> None:
+        self.vocabulary, self.vocabulary_hash = vocabulary, hashlib.sha256(vocabulary).digest()
 
     def _describe(self, features: Tensor) -> Tensor:
         if self.device.type != "cuda" or features.dtype != torch.bfloat16:
-            return self.model.describe_features(features.float()).cpu()
+            return self.model.describe_features(features.float())
         # The kernels read the features as they are. Autocast is for the float32 weights of the model's other parts.
         with torch.autocast("cuda", torch.bfloat16):
-            return self.model.describe_features(features).float().cpu()
-
-    def _load(self, photo: Photo) -> tuple[Photo, Pixels, bytes | None] | PhotoError:
-        try:
-            pixels = load_pixels(photo, self.model.preprocessing)
-            return photo, pixels, file_digest(Path(photo)) if is_file(photo) else None  # type: ignore[arg-type]
-        except PhotoError as error:
-            return error
-        except OSError as error:
-            return PhotoError(f"{photo}: {error.strerror}")
+            return self.model.describe_features(features).float()
 
     @torch.no_grad()
-    def _encode_chunk(self, loaded: list, keep_features: bool) -> list[Encoded | PhotoError]:
-        good = [index for index, item in enumerate(loaded) if not isinstance(item, PhotoError)]
-        features = self._by_shape(self._features, [loaded[index][1].values for index in good])
-        for index, local, descriptor in zip(good, features, self.describe(features), strict=True):
-            photo, pixels, digest = loaded[index]
-            if not descriptor.isfinite().all() or not descriptor.any():
-                fault = "gives NaN for it" if descriptor.any() else "finds nothing in it to describe"
-                loaded[index] = PhotoError(f"{photo if is_file(photo) else 'a frame'}: the model {fault}")
-                continue
-            # A later vocabulary is fitted from the stored patches, so then none may be merged.
-            grid = self.model.patches(local)
-            packed = patches.pack(grid if self.fits_vocabulary else patches.shrink(grid.float()))
-            kept = local.to("cpu", copy=True) if keep_features else None
-            loaded[index] = Encoded(pixels.original_size, digest, packed, descriptor.clone(), kept)
-        return loaded
+    def _encode_batch(self, batch: list[Loaded], keep_features: bool, keep_patches: bool) -> list[Encoded | PhotoError]:
+        """The device is waited for only when all its work is queued, and never for a single photo of the batch."""
+        # Decoders give channels last, so this order copies whole rows.
+        pixels = torch.stack([item.pixels.values.permute(1, 2, 0) for item in batch]).to(self.device)
+        features = self._features(pixels.permute(0, 3, 1, 2))
+        on_device = self._describe(features)
+        packed = self._pack(features) if keep_patches else [None] * len(batch)
+        descriptors = on_device.cpu().numpy()
+        kept = [local.clone() for local in features.cpu()] if keep_features else [None] * len(batch)
+        peaks = np.abs(descriptors).max(1)
+        results: list[Encoded | PhotoError] = []
+        for item, descriptor, peak, own_patches, local in zip(batch, descriptors, peaks, packed, kept, strict=True):
+            if 0 < peak < math.inf:
+                size, own = item.pixels.original_size, torch.from_numpy(descriptor.copy())
+                results.append(Encoded(size, own, own_patches, local, item.origin, item.digest, self.vocabulary_hash))
+            else:
+                fault = "finds nothing in it to describe" if peak == 0 else "gives NaN for it"
+                results.append(PhotoError(f"{item.origin.file if item.origin else 'a frame'}: the model {fault}"))
+        return results
+
+    def _pack(self, features: Tensor) -> Sequence[bytes | None]:
+        grids = self.model.patches(features)
+        # A later vocabulary is fitted from the stored patches, so then none may be merged.
+        if not self.fits_vocabulary and grids[0].numel() > patches.MAX_VALUES:
+            grids = torch.stack([patches.shrink(grid.float()) for grid in grids])
+        return pack_all(grids)
 
     def _features(self, pixels: Tensor) -> Tensor:
         features, _ = self.model.local_features(self.model.preprocessing.normalize(pixels).to(self.dtype))
@@ -149,14 +159,14 @@ class Encoder:
         rows = max(1, round(math.sqrt(features.shape[1] * pixels.shape[2] / pixels.shape[3])))
         return features.unflatten(1, (rows if features.shape[1] % rows == 0 else 1, -1))
 
-    def _by_shape(self, function: Callable[[Tensor], Tensor], items: Sequence[Tensor]) -> list[Tensor]:
-        """`function` on batches of equally shaped items, with the results in the items' order."""
-        groups, results = defaultdict(list), dict[int, Tensor]()
+    def _by_shape(
+        self, function: Callable[[list[T]], Iterable[R]], items: Sequence[T], tensor: Callable[[T], Any] = lambda x: x
+    ) -> list[R]:
+        """`function` on batches of items whose `tensor` has one shape, with the results in the items' order."""
+        groups, results = defaultdict(list), dict[int, R]()
         for index, item in enumerate(items):
-            groups[item.shape].append(index)
-        for group in groups.values():
-            size = min(self._batch, max(1, _BATCH_VALUES // items[group[0]].numel()))
-            for batch in chunks(group, size):
-                stacked = torch.stack([items[index] for index in batch]).to(self.device)
-                results.update(zip(batch, function(stacked), strict=True))
+            groups[tensor(item).shape].append(index)
+        for shape, group in groups.items():
+            for batch in chunks(group, min(self._batch, max(1, _BATCH_VALUES // shape.numel()))):
+                results.update(zip(batch, function([items[index] for index in batch]), strict=True))
         return [results[index] for index in range(len(items))]

@@ -16,7 +16,7 @@ from ...extras import require
 from ...recall import recall_at
 from ..index import Index
 from ..searching.searcher import SHORTLIST
-from ..storing.writer import Progress
+from ..storing.summary import Progress
 from . import diagnostics, truth
 
 # Average precision looks this far down each ranking.

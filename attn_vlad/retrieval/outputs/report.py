@@ -3,10 +3,12 @@
 import base64
 import colorsys
 import io
+import os
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from ...backbones import Preprocessing
 from ...data.images import PhotoError, load_pixels
+from ...data.videos import frame_near
 from ...extras import require
 from ...files import replacing
 from ...models import Model
@@ -22,6 +25,7 @@ from ..describing import patches
 from ..index import Index
 from ..searching import matching
 from ..searching.searcher import Answer, Match
+from ..storing.naming import default_id
 
 # A page with more would take a browser long to open.
 MAX_QUERIES = 100
@@ -29,13 +33,16 @@ _THUMBNAIL = Preprocessing((0, 0, 0), (1, 1, 1), (240, 240))
 
 
 def write_report(
-    index: Index, answers: Sequence[tuple[Path, Answer]], path: Path, total: int, rerank: bool = True
+    index: Index, answers: Sequence[Answer], path: Path, total: int, rerank: bool = True, links: bool = True
 ) -> None:
-    """The page for `answers`, which are the first of `total` queries."""
+    """The page for `answers`, which are the first of `total` queries and have kept their features.
+
+    With `links`, each photo leads to its file.
+    """
     jinja2 = require("jinja2", "retrieval")
     template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
-    page = _Page(index, rerank)
-    queries = [page.query(file, answer) for file, answer in answers]
+    page = _Page(index, rerank and index.catalogue.keeps_patches(), path.parent if links else None)
+    queries = [page.query(answer) for answer in answers]
     html = template.render(queries=queries, total=total, photos=len(index), pictures=page.pictures.values())
     with replacing(path) as partial:
         partial.write_text(html, "utf-8", errors="replace")
@@ -62,13 +69,16 @@ def _pool_input(model: Model, features: Tensor) -> Tensor:
 
 
 class _Page:
-    def __init__(self, index: Index, rerank: bool) -> None:
+    def __init__(self, index: Index, rerank: bool, folder: Path | None) -> None:
         self._catalogue, self._encoder, self._rerank = index.catalogue, index.encoder(), rerank
+        self._folder = folder
         # Each photo is embedded once, as a CSS class, however often it is shown.
-        self.pictures: dict[Path, dict[str, str]] = {}
+        self.pictures: dict[tuple[Path, float | None], dict[str, str]] = {}
 
-    def query(self, file: Path, answer: Answer) -> dict[str, Any]:
+    def query(self, answer: Answer) -> dict[str, Any]:
         assert answer.query.features is not None
+        assert answer.query.origin is not None
+        file, time, _ = answer.query.origin
         features = answer.query.features.to(self._encoder.device, torch.float32)
         with self._catalogue.transaction():
             rows = [(match, row) for match in answer.matches if (row := self._catalogue.row_of(match.id)) is not None]
@@ -78,15 +88,17 @@ class _Page:
                 self._match(match, row, share / max(peak, 1e-9))
                 for (match, row), share in zip(rows, shares, strict=True)
             ]
-        return {"name": file.name, "folder": str(file.parent), "matches": matches} | self._photo(
-            file, answer.query.original_size, self._encoder.model.patches(features)
+        return {"name": default_id(file.name, time), "folder": str(file.parent), "matches": matches} | self._photo(
+            file, time, answer.query.original_size, self._encoder.model.patches(features)
         )
 
     def _match(self, match: Match, row: int, share: np.ndarray) -> dict[str, Any]:
-        features = patches.unpack(self._catalogue.patches(row)).to(self._encoder.device)
+        features = None
+        if self._catalogue.keeps_patches():
+            features = patches.unpack(self._catalogue.patches(row)).to(self._encoder.device)
         low, high = np.array([10, 10, 70, 130]), np.array([255, 190, 0, 210])
         heat = (low + (high - low) * share.clip(0, 1)[..., None]).astype(np.uint8)
-        shown = self._photo(match.path, self._catalogue.original_size(row), features)
+        shown = self._photo(match.path, match.time, self._catalogue.original_size(row), features)
         return {"name": str(match.id), "score": match.score, "share": _data_url(heat, "PNG")} | shown
 
     def _shares(self, answer: Answer, features: Tensor, row: int) -> np.ndarray:
@@ -94,6 +106,7 @@ class _Page:
         shares = descriptor_shares(self._encoder.model, features, other).cpu()
         if not self._rerank or shares.numel() == 1:
             return shares.numpy()
+        assert answer.query.patches is not None
         local = matching.patch_evidence(*map(matching.prepare, (answer.query.patches, self._catalogue.patches(row))))
         on_grid = (
             torch.nn.functional.adaptive_avg_pool2d(shares[None], local.shape)[0].numpy() * shares.numel() / local.size
@@ -101,26 +114,44 @@ class _Page:
         return matching.GLOBAL_SHARE * on_grid + (1 - matching.GLOBAL_SHARE) * local
 
     @torch.no_grad()
-    def _photo(self, path: Path | None, size: tuple[int, int], features: Tensor) -> dict[str, Any]:
+    def _photo(
+        self, path: Path | None, time: float | None, size: tuple[int, int], features: Tensor | None
+    ) -> dict[str, Any]:
         model, clusters = self._encoder.model, None
-        if (found := model.pool.nearest_clusters(_pool_input(model, features))) is not None:
+        if features is not None and (found := model.pool.nearest_clusters(_pool_input(model, features))) is not None:
             nearest = found[0].cpu().numpy()
             # The golden ratio keeps successive hues far apart.
             hues = [(k * 0.618 % 1, 0.45 + 0.17 * (k % 3), 0.9) for k in range(nearest.max() + 1)]
             palette = np.array([(*colorsys.hls_to_rgb(*hue), 0.6) for hue in hues])
             clusters = _data_url((255 * palette[nearest]).astype(np.uint8), "PNG")
-        return {"picture": self._picture(path), "ratio": min(4, max(0.6, size[0] / size[1])), "clusters": clusters}
+        return {
+            "picture": self._picture(path, time),
+            "link": self._link(path, time),
+            "ratio": min(4, max(0.6, size[0] / size[1])),
+            "clusters": clusters,
+        }
 
-    def _picture(self, path: Path | None) -> str:
+    def _link(self, path: Path | None, time: float | None) -> str | None:
+        """From the page, so that it holds when page and photos move together, and shows no more of their place."""
+        if path is None or self._folder is None:
+            return None
+        folder = self._folder.resolve()
+        if path.drive != folder.drive:
+            return default_id(path.as_uri(), time)
+        # Quoted, no name can pass for a scheme such as javascript:.
+        return default_id(quote(os.fsencode(Path(os.path.relpath(path, folder)).as_posix())), time)
+
+    def _picture(self, path: Path | None, time: float | None) -> str:
         if path is None:
             return "absent"
-        if (path := path.resolve()) not in self.pictures:
+        if (key := (path.resolve(), time)) not in self.pictures:
             try:
-                pixels = load_pixels(path, _THUMBNAIL).values.permute(1, 2, 0).numpy()
+                pixels = load_pixels(path if time is None else frame_near(path, time), _THUMBNAIL).values
             except PhotoError:
                 return "absent"
-            self.pictures[path] = {"name": f"photo{len(self.pictures)}", "url": _data_url(pixels, "JPEG")}
-        return self.pictures[path]["name"]
+            url = _data_url(pixels.permute(1, 2, 0).numpy(), "JPEG")
+            self.pictures[key] = {"name": f"photo{len(self.pictures)}", "url": url}
+        return self.pictures[key]["name"]
 
 
 def _data_url(pixels: np.ndarray, format: str) -> str:

@@ -11,6 +11,8 @@ from ..describing import patches
 
 # The share of a re-ranked score that comes from the descriptors. The three local terms share the rest equally.
 GLOBAL_SHARE = 0.1
+# A re-ranked score from which a match counts as a revisit.
+LOOP_THRESHOLD = 0.2
 _REACH = 2  # Patches within this many rows and columns are neighbours.
 
 

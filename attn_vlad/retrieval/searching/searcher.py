@@ -2,22 +2,25 @@
 
 import json
 import logging
+import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ...data.images import Photo, PhotoError
+from ...data.images import PhotoError
 from ...layers.inputs import check_count
 from ...text import printable
-from ..catalogue import Catalogue, Id
-from ..describing.encoder import Encoded, Encoder
+from ..catalogue import Catalogue, Entry, Id
+from ..describing.encoded import Encoded, Input
+from ..describing.encoder import Encoder
+from ..describing.loading import CHUNK, chunks
 from ..storing import storage
 from . import matching
 from .vectors import Neighbours, Vectors, wants_compression
@@ -31,15 +34,41 @@ class Match:
     id: Id
     """For a photo in the indexed folder, its path below that folder."""
     path: Path | None
-    """None for a frame from memory."""
+    """The photo's or the video's file. None for a frame from memory."""
     score: float
     """1 for the same photo."""
     metadata: Any = None
+    time: float | None = None
+    """For a frame of a video: seconds from its start."""
+
+
+@dataclass(frozen=True)
+class Filters:
+    """What a search leaves out."""
+
+    skip_last: int = 0
+    """So many of the photos that were added last."""
+    rows: Set[int] = frozenset()
+    min_score: float | None = None
+
+    def __post_init__(self) -> None:
+        check_count("skip_last", self.skip_last, least=0)
+        if self.min_score is not None and math.isnan(self.min_score):
+            raise ValueError("expected min_score as a number, got NaN")
+
+
+_NO_FILTERS = Filters()
 
 
 class Answer(NamedTuple):
     query: Encoded
     matches: list[Match]
+
+
+def path_of(entry: Entry, folder: Path | None) -> Path | None:
+    if entry.file is None:
+        return None
+    return folder / entry.file if folder and entry.in_folder else Path(entry.file)
 
 
 class Searcher:
@@ -52,20 +81,22 @@ class Searcher:
         # Successive queries, such as a robot's, share most of their candidates.
         self._patches = lru_cache(128)(lambda row: matching.prepare(catalogue.patches(row)))
 
-    def answer(self, photos: Iterable[Photo], k: int, rerank: bool | int) -> Iterator[Answer | PhotoError]:
-        """For each photo in turn, its matches or the reason that it cannot be read."""
+    def answer(
+        self,
+        queries: Iterable[Input | Match],
+        k: int,
+        rerank: bool | int,
+        filters: Filters = _NO_FILTERS,
+        keep_features: bool = False,
+    ) -> Iterator[Answer | PhotoError]:
+        """For each query in turn, its matches or the reason that it cannot be read."""
         check_count("k", k)
-        generation = self._catalogue.setting("generation")
-        for results in self._encoder().encode(photos, keep_features=True):
-            good = [result for result in results if isinstance(result, Encoded)]
-            with self.reading():
-                if good and self._catalogue.setting("generation") == generation:
-                    descriptors = torch.stack([query.descriptor for query in good])
-                else:  # A writer may have refitted the vocabulary since these were described.
-                    descriptors = self._encoder().describe([q.features for q in good if q.features is not None])
-                found = iter(self.rank(descriptors, [query.patches for query in good], k, rerank))
-            for result in results:
-                yield result if isinstance(result, PhotoError) else Answer(result, next(found))
+        runs: Iterable[tuple[bool, Any]] = groupby(queries, lambda query: isinstance(query, Match))
+        for are_stored, run in runs:
+            if are_stored:
+                yield from self._answer_stored(run, k, rerank, filters)
+            else:
+                yield from self._answer_new(run, k, rerank, filters, keep_features)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -84,22 +115,43 @@ class Searcher:
         """Free the FAISS index. The next search loads it again."""
         self._vectors = None
 
-    def rank(self, descriptors: Tensor, packed: list[bytes], k: int, rerank: bool | int) -> list[list[Match]]:
-        """The best `k` matches of each query. Call it inside `reading`."""
-        shortlist = max(k, SHORTLIST) if rerank is True else int(rerank)
-        folder = storage.photo_folder(self._catalogue)
-        results = []
-        for query, neighbours in zip(
-            packed, self.vectors().search(descriptors, max(k, shortlist), self._catalogue), strict=True
-        ):
-            ranked = self._rerank(query, neighbours, shortlist) if shortlist else neighbours
-            results.append([self.match(row, score, folder) for row, score in ranked[:k]])
+    def shortlist(self, k: int, rerank: bool | int) -> int:
+        """How many candidates are compared patch by patch."""
+        if not self._catalogue.keeps_patches():
+            return 0
+        return max(k, SHORTLIST) if rerank is True else int(rerank)
+
+    def stored(self, rows: Sequence[int], with_patches: bool) -> list[Encoded]:
+        """Indexed photos as queries. Call it inside the `reading` that ranks them."""
+        catalogue = self._catalogue
+        return [
+            Encoded(catalogue.original_size(row), descriptor, catalogue.patches(row) if with_patches else None)
+            for row, descriptor in zip(rows, catalogue.descriptors(rows), strict=True)
+        ]
+
+    def rank(
+        self, queries: Sequence[Encoded], k: int, shortlist: int, excluded: Sequence[Set[int]], min_score: float | None
+    ) -> list[list[Match]]:
+        """The best `k` matches of each query, other than its `excluded` rows. Call it inside `reading`."""
+        if not queries:
+            return []
+        descriptors = torch.stack([query.descriptor for query in queries])
+        nearest = self.vectors().search(descriptors, max(k, shortlist), self._catalogue, excluded)
+        folder, results = storage.photo_folder(self._catalogue), []
+        for query, ranked in zip(queries, nearest, strict=True):
+            if shortlist:
+                assert query.patches is not None
+                ranked = self._rerank(query.patches, ranked, shortlist)
+            passed = [(row, score) for row, score in ranked if min_score is None or min(1.0, score) >= min_score]
+            results.append(self.matches(passed[:k], folder))
         return results
 
-    def match(self, row: int, score: float, folder: Path | None) -> Match:
-        entry = self._catalogue.entry(row)
-        path = None if entry.file is None else folder / entry.file if folder and entry.in_folder else Path(entry.file)
-        return Match(entry.id, path, min(1.0, score), json.loads(entry.metadata or "null"))
+    def matches(self, scored: Neighbours, folder: Path | None) -> list[Match]:
+        entries = self._catalogue.entries([row for row, _ in scored])
+        return [
+            Match(entry.id, path_of(entry, folder), min(1.0, score), json.loads(entry.metadata or "null"), entry.time)
+            for entry, (_, score) in zip(entries, scored, strict=True)
+        ]
 
     def vectors(self) -> Vectors:
         """The FAISS index, up to date. Call it inside a transaction."""
@@ -130,6 +182,35 @@ class Searcher:
                 return
             self.vectors()
         self._save_if_due()
+
+    def _answer_new(
+        self, photos: Iterable[Input], k: int, rerank: bool | int, filters: Filters, keep_features: bool
+    ) -> Iterator[Answer | PhotoError]:
+        encoder, shortlist = self._encoder(), self.shortlist(k, rerank)
+        for results in encoder.encode(photos, keep_features or encoder.fits_vocabulary, keep_patches=shortlist > 0):
+            with self.reading():
+                # A writer may have refitted the vocabulary since these were described.
+                queries = self._encoder().refreshed([result for result in results if isinstance(result, Encoded)])
+                answers = iter(self._answers(queries, k, shortlist, filters))
+            for result in results:
+                yield result if isinstance(result, PhotoError) else next(answers)
+
+    def _answer_stored(self, photos: Iterable[Match], k: int, rerank: bool | int, filters: Filters) -> Iterator[Answer]:
+        shortlist = self.shortlist(k, rerank)
+        for chunk in chunks(photos, CHUNK):
+            with self.reading():
+                rows = []
+                for photo in chunk:
+                    if (row := self._catalogue.row_of(photo.id)) is None:
+                        raise KeyError(f"the index has no photo {photo.id!r}")
+                    rows.append(row)
+                answers = self._answers(self.stored(rows, shortlist > 0), k, shortlist, filters)
+            yield from answers
+
+    def _answers(self, queries: list[Encoded], k: int, shortlist: int, filters: Filters) -> list[Answer]:
+        excluded = {*filters.rows, *self._catalogue.last_rows(filters.skip_last)}
+        ranked = self.rank(queries, k, shortlist, [excluded] * len(queries), filters.min_score)
+        return list(map(Answer, queries, ranked))
 
     def _save_if_due(self) -> None:
         """Store the compressed form once other processes would have much to catch up with."""

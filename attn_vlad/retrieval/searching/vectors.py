@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import Protocol
 
@@ -87,12 +87,15 @@ class Vectors:
             self.rows = np.concatenate([self.rows, new])
             self.unsaved += len(new)
 
-    def search(self, queries: Tensor, k: int, source: Source) -> list[Neighbours]:
-        """The `k` nearest rows of each query [n, size]."""
+    def search(
+        self, queries: Tensor, k: int, source: Source, excluded: Sequence[Set[int]] | None = None
+    ) -> list[Neighbours]:
+        """The `k` nearest rows of each query [n, size], other than its `excluded` ones."""
+        excluded = excluded or [frozenset()] * len(queries)
         wanted = min(source.count(), k if self.projection is None else max(2 * k, _CANDIDATES))
         if wanted == 0:
             return [[] for _ in queries]
-        reduced, depth = self._reduce(queries), wanted
+        reduced, depth = self._reduce(queries), wanted + max(map(len, excluded), default=0)
         while True:
             scores, places = self.index.search(reduced, min(depth, len(self.rows)))
             # FAISS marks a missing result with -1.
@@ -100,7 +103,10 @@ class Vectors:
                 dict(zip(self.rows[p[p >= 0]].tolist(), s[p >= 0].tolist(), strict=True))
                 for s, p in zip(scores, places, strict=True)
             ]
-            alive = [source.existing(candidates) for candidates in found]
+            alive = [
+                source.existing([row for row in candidates if row not in barred][: depth - len(barred)])
+                for candidates, barred in zip(found, excluded, strict=True)
+            ]
             if min(map(len, alive), default=wanted) >= wanted or depth >= len(self.rows):
                 break
             depth *= 2

@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ..catalogue import Catalogue, Entry, Id, Status, from_key, to_key
-
-# Whether a photo has anything that describing its file would not bring back.
-IS_PRECIOUS = "(named OR coalesce(metadata, 'null') != 'null')"
+from ..catalogue import Catalogue, Entry, Id, Known, Status
 
 
 class Arrival(NamedTuple):
@@ -19,19 +16,11 @@ class Arrival(NamedTuple):
     metadata: str | None = None
     replaces: bool = False
     """Whether other content in the same file is another photo, rather than an edit."""
-
-
-class Known(NamedTuple):
-    """A photo in the catalogue."""
-
-    row: int
-    id: Id
-    named: bool
-    file: str | None
-    in_folder: bool
-    digest: bytes | None
-    metadata: str | None
-    is_precious: bool
+    time: float | None = None
+    """For a frame of a video."""
+    fps: float | None = None
+    digest: bytes | None = None
+    """With `fps`: of a video that the index reads as a whole."""
 
 
 def file_name(file: Path, folder: Path | None) -> str:
@@ -47,59 +36,55 @@ def is_in_folder(name: str | None) -> bool:
     return name is not None and not Path(name).is_absolute()
 
 
-def known(catalogue: Catalogue, column: str, value: Id | None) -> list[Known]:
-    """The photos with this id or file, newest first."""
-    columns = f"row, id, named, file, in_folder, digest, metadata, {IS_PRECIOUS}"
-    query = f"SELECT {columns} FROM photos WHERE {column} = ? ORDER BY row DESC"
-    photos = map(Known._make, catalogue.all(query, to_key(value)))
-    return [photo._replace(id=from_key(photo.id), file=from_key(photo.file)) for photo in photos]
+def default_id(file: str, time: float | None) -> str:
+    """A frame is named as a browser would address it."""
+    return file if time is None else f"{file}#t={time:.3f}"
 
 
-def make_room(catalogue: Catalogue, arrival: Arrival, digest: bytes | None) -> tuple[Entry, bool]:
-    """Delete what `arrival` takes the place of. Returns its entry, and whether the user gave the id."""
-    id, at_file = arrival.id, known(catalogue, "file", arrival.file)
+def is_known(catalogue: Catalogue, arrival: Arrival) -> bool:
+    if arrival.id is not None:
+        return catalogue.row_of(arrival.id) is not None
+    return arrival.file is not None and bool(catalogue.read_at(arrival.file, arrival.time))
+
+
+def make_room(catalogue: Catalogue, arrival: Arrival, digest: bytes | None) -> Entry:
+    """Delete what `arrival` takes the place of, and return its entry. `digest` is None unless its file was read."""
+    id, file = arrival.id, arrival.file
+    at_file: list[Known] = [] if file is None or digest is None else catalogue.read_at(file, arrival.time)
     if id is None:
         id = next((p.id for p in at_file if p.named and (p.in_folder or p.digest == digest)), None)
-    replaced = known(catalogue, "id", id) + [photo for photo in at_file if not photo.named]
+    replaced = ([] if id is None else catalogue.with_id(id)) + [photo for photo in at_file if not photo.named]
     metadata = arrival.metadata
     for photo in replaced:
         is_same = digest is not None and photo.digest == digest
         is_edited = photo in at_file and not arrival.replaces
         if metadata is None and (is_same or is_edited):
             metadata = photo.metadata
-        catalogue.delete("row = ?", photo.row)
+        catalogue.delete(photo.row)
     for photo in at_file:
         if photo.digest != digest:
-            detach(catalogue, photo.row)
+            catalogue.detach(photo.row)
     if id is not None:
-        return Entry(id, arrival.file, is_in_folder(arrival.file), metadata), True
-    assert arrival.file is not None
-    return Entry(_free_id(catalogue, arrival.file), arrival.file, is_in_folder(arrival.file), metadata), False
-
-
-def detach(catalogue: Catalogue, row: int) -> None:
-    """Keep a photo whose file now holds another, like a frame from memory."""
-    catalogue.one("UPDATE photos SET file = NULL, in_folder = 0, named = 1 WHERE row = ?", row)
+        return Entry(id, True, file, is_in_folder(file), metadata, arrival.time)
+    assert file is not None
+    return Entry(_free_id(catalogue, file, arrival.time), False, file, is_in_folder(file), metadata, arrival.time)
 
 
 def set_file(catalogue: Catalogue, row: int, file: str | None) -> None:
-    """Call `rename` before the transaction ends. Until then a fraction holds the id, so that two photos can swap."""
-    catalogue.one(
-        "UPDATE photos SET file = ?, in_folder = coalesce(?, in_folder), "
-        "id = CASE WHEN named THEN id ELSE row + 0.5 END WHERE row = ?",
-        to_key(file),
-        None if file is None else is_in_folder(file),
-        row,
-    )
+    """Call `rename` before the transaction ends."""
+    catalogue.set_file(row, file, None if file is None else is_in_folder(file))
 
 
 def rename(catalogue: Catalogue, row: int, file: str) -> None:
     """Name a photo after `file`, unless the user named it."""
-    catalogue.one("UPDATE photos SET id = ? WHERE row = ? AND NOT named", to_key(_free_id(catalogue, file)), row)
+    (entry,) = catalogue.entries([row])
+    if not entry.named:
+        catalogue.set_id(row, _free_id(catalogue, file, entry.time))
 
 
-def _free_id(catalogue: Catalogue, file: str) -> str:
+def _free_id(catalogue: Catalogue, file: str, time: float | None) -> str:
     """The user may have given the file's name to another photo."""
-    while catalogue.row_of(file) is not None:
-        file = f"./{file}"
-    return file
+    id = default_id(file, time)
+    while catalogue.row_of(id) is not None:
+        id = f"./{id}"
+    return id

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 import torch
 from filelock import FileLock, Timeout
@@ -19,7 +20,7 @@ from ...models import Model, load_model
 from ...models.saving import CONFIG, WEIGHTS, model_config
 from ...models.tensor_files import raw_bytes
 from ...registry import NotRegisteredError
-from ..catalogue import Catalogue, UnusableIndexError, from_key, to_key
+from ..catalogue import VERSION, Catalogue, UnusableIndexError, from_key, to_key
 from ..describing.default_model import DEFAULT_MODEL, retrieval_model
 
 CATALOGUE, NETWORK, LOCK, COMPRESSED = "catalogue.sqlite", "network", "attn_vlad.lock", "search.cache"
@@ -33,24 +34,26 @@ def open_catalogue(path: Path) -> Catalogue:
     return Catalogue(path / CATALOGUE)
 
 
-def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool) -> Catalogue:
+class Choices(NamedTuple):
+    """What is fixed when an index is made, beside its model."""
+
+    seed: int
+    ignore_exif: bool
+    fit_vocabulary: bool
+    patches: bool
+
+
+def open_or_create(path: Path, source: ModelSource, choices: Choices) -> Catalogue:
     """The index at `path`, which must use `source` if that is given; or a new, empty one."""
     if (path / CATALOGUE).exists():
         catalogue = open_catalogue(path)
-        recorded = from_key(catalogue.setting("model"))
-        by_name = source is None or _is_backbone_name(source)
-        same = source in (None, recorded) if by_name else _is_model_of(catalogue, _resolve(source, ignore_exif))
-        if not same:
-            raise ValueError(f"the index {path} was built with another model ({recorded}); build a new one elsewhere")
-        # A whole model was compared with its EXIF rule already.
-        if by_name and ignore_exif and load_network(catalogue).preprocessing.use_exif:
-            raise ValueError(f"the index {path} turns its photos by their EXIF tag; build a new one elsewhere")
+        _check_choices(catalogue, source, choices)
         return catalogue
 
     # The lock file marks a folder as ours, should an earlier attempt have died half-way.
     if path.exists() and not (path / LOCK).exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an index; choose a new or empty folder")
-    model = _resolve(source, ignore_exif)
+    model = _resolve(source, choices)
     if model.backbone.takes_clips:
         raise ValueError("expected a model for images, got one that takes video clips only")
     if model.uses_class_token:
@@ -60,9 +63,8 @@ def open_or_create(path: Path, source: ModelSource, seed: int, ignore_exif: bool
     staging.mkdir(parents=True, exist_ok=True)
     with write_lock(staging):
         if not (path / CATALOGUE).exists():
-            _fill(
-                staging, model, "a model in memory" if isinstance(source, Model) else str(source or DEFAULT_MODEL), seed
-            )
+            name = "a model in memory" if isinstance(source, Model) else str(source or DEFAULT_MODEL)
+            _fill(staging, model, name, choices)
     if staging != path:
         staging.rename(path)
     return open_catalogue(path)
@@ -88,7 +90,9 @@ def upgrade(catalogue: Catalogue) -> None:
     """Bring an older index to the current version. Only a writer needs that, so read-only ones still open."""
     if catalogue.version() == 1:
         _check_network(catalogue)
-        catalogue.upgrade_from_version_1(config_digest(catalogue.path.parent / NETWORK))
+        catalogue.upgrade(config=config_digest(catalogue.path.parent / NETWORK))
+    elif catalogue.version() < VERSION:
+        catalogue.upgrade()
 
 
 def load_network(catalogue: Catalogue) -> Model:
@@ -100,6 +104,11 @@ def load_network(catalogue: Catalogue) -> Model:
         if isinstance(error.__cause__, NotRegisteredError):
             raise
         raise catalogue.damaged(error) from error
+
+
+def network_identity(catalogue: Catalogue) -> str:
+    """The same for two indices whose networks give the same features, whatever vocabularies they have fitted."""
+    return catalogue.setting("fingerprint") + config_digest(catalogue.path.parent / NETWORK)
 
 
 def fingerprint(network: Path) -> str:
@@ -144,12 +153,10 @@ def photo_folder(catalogue: Catalogue) -> Path | None:
     beside = (catalogue.path.parent / from_key(catalogue.setting("folder_from_index"))).resolve()
     if beside == absolute or not beside.is_dir() or not absolute.is_dir():
         return beside if beside.is_dir() else absolute
-    examples = catalogue.all("SELECT file, bytes FROM photos WHERE in_folder AND file IS NOT NULL LIMIT 8")
+    examples = catalogue.examples(8)
 
     def evidence(folder: Path) -> int:
-        return sum(
-            (file := folder / from_key(name)).is_file() and file.stat().st_size == size for name, size in examples
-        )
+        return sum((file := folder / name).is_file() and file.stat().st_size == size for name, size, _ in examples)
 
     return max(beside, absolute, key=evidence)
 
@@ -158,6 +165,26 @@ def record_folder(catalogue: Catalogue, folder: Path) -> None:
     index = catalogue.path.parent
     relative = Path(os.path.relpath(folder, index)) if folder.drive == index.drive else folder
     catalogue.set(folder=to_key(str(folder)), folder_from_index=to_key(relative.as_posix()))
+
+
+def _check_choices(catalogue: Catalogue, source: ModelSource, choices: Choices) -> None:
+    """Defaults accept the index as it is. Anything else must be what it was made with."""
+
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(f"the index {catalogue.path.parent} {reason}; build a new one elsewhere")
+
+    recorded = from_key(catalogue.setting("model"))
+    by_name = source is None or _is_backbone_name(source)
+    same = source in (None, recorded) if by_name else _is_model_of(catalogue, _resolve(source, choices))
+    if not same:
+        refuse(f"was built with another model ({recorded})")
+    # A whole model was compared with its EXIF rule already.
+    if by_name and choices.ignore_exif and load_network(catalogue).preprocessing.use_exif:
+        refuse("turns its photos by their EXIF tag")
+    if choices.fit_vocabulary and catalogue.setting("fitted_on") is None:
+        refuse("uses its model's own vocabulary")
+    if not choices.patches and catalogue.keeps_patches():
+        refuse("keeps patches")
 
 
 @torch.no_grad()
@@ -182,19 +209,25 @@ def _is_backbone_name(source: ModelSource) -> bool:
     return "/" not in source or source.startswith(("torchvision/", "hf-hub:"))
 
 
-def _resolve(source: ModelSource, ignore_exif: bool) -> Model:
+def _resolve(source: ModelSource, choices: Choices) -> Model:
     if isinstance(source, Model):
-        model = copy.deepcopy(source) if ignore_exif else source
+        model = copy.deepcopy(source) if choices.ignore_exif or choices.fit_vocabulary else source
     elif source is None or _is_backbone_name(source):
         model = retrieval_model(str(source or DEFAULT_MODEL))
     else:
         model = load_model(source)
-    if ignore_exif:
+    if choices.ignore_exif:
         model.backbone.preprocessing = replace(model.preprocessing, use_exif=False)
+    if choices.fit_vocabulary:
+        if not model.pool.can_be_fitted:
+            raise ValueError("this model's pooling has no vocabulary to fit")
+        if model.whitening is not None or model.uses_class_token:
+            raise ValueError("this model's whitening or class token suits its own vocabulary alone; do not fit another")
+        model.pool.needs_fitting = True
     return model
 
 
-def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
+def _fill(folder: Path, model: Model, name: str, choices: Choices) -> None:
     model.save_pretrained(folder / NETWORK)
     if model.backbone.config_is_guessed:
         load_model(folder / NETWORK)  # Refuses a backbone that could not be rebuilt for a query.
@@ -203,7 +236,8 @@ def _fill(folder: Path, model: Model, name: str, seed: int) -> None:
         "fingerprint": fingerprint(folder / NETWORK),
         "config": config_digest(folder / NETWORK),
         "descriptor_size": model.descriptor_size,
-        "seed": seed,
+        "seed": choices.seed,
+        "without_patches": not choices.patches,
         "count": 0,
         "generation": 0,
         "fitted_on": 0 if model.pool.needs_fitting else None,
