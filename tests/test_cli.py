@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import runpy
 import shutil
 import subprocess
 import sys
@@ -16,28 +17,12 @@ import torch
 from PIL import Image
 
 import attn_vlad as av
-from attn_vlad.cli import main, targets
+from attn_vlad.cli import targets
 from attn_vlad.retrieval.measuring import evaluation, truth
 
 from .checkpoints import Original
+from .commands import cli as cli
 from .photos import frame, write_photos
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging, "lastResort", logging.lastResort)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-
-    def run(command, status=0):
-        monkeypatch.setattr(sys, "argv", ["attn-vlad", *(command.split() if isinstance(command, str) else command)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        output = capsys.readouterr()
-        assert (stopped.value.code or 0) == status, output.err
-        return output
-
-    return run
 
 
 @pytest.fixture
@@ -294,14 +279,12 @@ def test_the_demo_finds_its_photos(cli):
     assert "astronaut.png" in Path("demo.html").read_text()
 
 
-def test_the_retrieval_example(tmp_path):
+def test_the_retrieval_example(tmp_path, monkeypatch, capsys):
     write_photos(tmp_path / "database", range(3))
     shutil.copy(tmp_path / "database/001.png", tmp_path / "query.png")
-    example = Path(__file__).parents[1] / "examples/retrieval.py"
-    output = subprocess.check_output(
-        [sys.executable, example, tmp_path / "database", tmp_path / "query.png"], text=True
-    )
-    assert output.splitlines()[1].endswith("001.png")
+    monkeypatch.setattr(sys, "argv", ["retrieval.py", str(tmp_path / "database"), str(tmp_path / "query.png")])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/retrieval.py"))
+    assert capsys.readouterr().out.splitlines()[1].endswith("001.png")
 
 
 @indexed

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -28,6 +29,7 @@ R = TypeVar("R")
 
 # Of one batch. Some imported models take photos at their full size.
 _BATCH_VALUES = 32 * 3 * 512 * 512
+_LEAST_GPU_READERS = 8
 
 
 class Encodes(Protocol):
@@ -66,6 +68,9 @@ class Encoder:
         self.vocabulary_hash: bytes | None = None
         # A GPU computes while the next chunks decode. A CPU is faster doing one after the other.
         self.chunks_ahead = 0 if device.type == "cpu" else 2
+        self._readers = torch.get_num_threads()
+        if device.type != "cpu":  # torchrun gives each process one thread, which could not feed a GPU.
+            self._readers = max(self._readers, min(_LEAST_GPU_READERS, os.cpu_count() or 1))
         self._batch = torch.get_num_threads() if device.type == "cpu" else CHUNK
 
     def use_vocabulary(self, vocabulary: bytes | None) -> None:
@@ -87,7 +92,7 @@ class Encoder:
     ) -> Iterator[list[Encoded | PhotoError]]:
         """Chunk by chunk, each photo's encoding or the reason that it has none."""
         encode_batch = partial(self._encode_batch, keep_features=keep_features, keep_patches=keep_patches)
-        for chunk in load_chunks(photos, self.model.preprocessing, self.chunks_ahead):
+        for chunk in load_chunks(photos, self.model.preprocessing, self._readers, self.chunks_ahead):
             loaded = [item for item in chunk if isinstance(item, Loaded)]
             new = iter(self._by_shape(encode_batch, loaded, lambda item: item.pixels.values))
             old = (

@@ -9,8 +9,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import torch
-
 from ...backbones import Preprocessing
 from ...data.images import PhotoError, Pixels, load_pixels
 from ...data.videos import VideoFrame, is_video
@@ -57,14 +55,16 @@ def origin_of(photo: Input) -> Origin | None:
         return Origin(file)  # Reading the file will report the fault.
 
 
-def load_chunks(photos: Iterable[Input], preprocessing: Preprocessing, ahead: int) -> Iterator[list[Result]]:
+def load_chunks(
+    photos: Iterable[Input], preprocessing: Preprocessing, threads: int, ahead: int
+) -> Iterator[list[Result]]:
     """While the caller works on a chunk, the next `ahead` are read. What is encoded already passes through."""
     remaining = iter(photos)
     first = list(islice(remaining, 2))
     if len(first) < 2:  # A robot's frame should not wait for threads to start.
         yield from ([_load(photo, preprocessing)] for photo in first)
         return
-    pool, waiting = ThreadPoolExecutor(torch.get_num_threads()), deque[list[Future[Result]]]()
+    pool, waiting = ThreadPoolExecutor(threads), deque[list[Future[Result]]]()
     try:
         # Each photo is handed over as it comes, so that a video's frames do not pile up at their full size.
         for chunk in chunks((pool.submit(_load, photo, preprocessing) for photo in chain(first, remaining)), CHUNK):
