@@ -54,12 +54,17 @@ def test_the_vocabulary_is_fitted_to_a_sample_of_all_photos(given, settled, tmp_
     assert len(calls) == 48
     assert index.info()["vocabulary"].startswith("from 50 photos")
     features = torch.stack([seen.features.flatten(0, 1) for seen in index.encode(photos)])
-    sampled = {int((features - one).flatten(1).norm(dim=1).argmin()) for one in fits[-1]}
+    sampled = {place for place, own in enumerate(features) if any(own.allclose(one, atol=1e-4) for one in fits[-1])}
     assert len(fits[-1]) == min(settled, 50)
     assert {place // 16 for place in sampled} == {0, 1, 2}
     stored = index.catalogue.descriptors(index.catalogue.rows())
     assert torch.cosine_similarity(stored[2:], index.describe(photos)).min() > 0.999
     assert torch.cosine_similarity(stored[0], index.describe(frame(0)), dim=0) > 0.999
+
+
+def test_a_first_fit_is_redone_for_the_rest_of_its_photos(tmp_path):
+    index = av.Index.build([frame(seed) for seed in range(33)], tmp_path / "index", tiny_model(image_size=48))
+    assert index.info()["vocabulary"].startswith("from 33 photos")
 
 
 def test_photos_that_are_added_again_do_not_settle_the_vocabulary(tmp_path, monkeypatch):

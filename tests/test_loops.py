@@ -153,6 +153,15 @@ def test_a_chunk_is_written_while_the_next_is_described(index, monkeypatch):
         index.add([frame(0)] * 33)
 
 
+def test_the_backbone_and_the_pool_get_tensors_that_they_can_view(index):
+    model, inputs = index.encoder().model, []
+    for part in (model.backbone, model.pool):
+        part.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    index.encoder()._batch = 2
+    index.encode([frame(0), frame(1)])
+    assert [x.is_contiguous() for x in inputs] == [True, True]
+
+
 def test_photos_are_read_ahead_for_a_gpu_and_keep_their_order(index):
     encoder, pulled = index.encoder(), []
     encoder.chunks_ahead = 2

@@ -134,7 +134,7 @@ class Encoder:
         """The device is waited for only when all its work is queued, and never for a single photo of the batch."""
         # Decoders give channels last, so this order copies whole rows.
         pixels = torch.stack([item.pixels.values.permute(1, 2, 0) for item in batch]).to(self.device)
-        features = self._features(pixels.permute(0, 3, 1, 2))
+        features = self._features(pixels.permute(0, 3, 1, 2).contiguous()).contiguous()
         on_device = self._describe(features)
         packed = self._pack(features) if keep_patches else [None] * len(batch)
         descriptors = on_device.cpu().numpy()
