@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from attn_vlad.backbones import Preprocessing
-from attn_vlad.retrieval.describing.default_model import DEFAULT_MODEL
+
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 
 
 class PlainPipeline:
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
-        self.network = timm.create_model(DEFAULT_MODEL, pretrained=True, dynamic_img_size=True).eval()
+        self.network = timm.create_model(BACKBONE, pretrained=True, dynamic_img_size=True).eval()
         self.network.blocks[-1].attn.qkv.register_forward_hook(lambda _, __, qkv: setattr(self, "qkv", qkv))
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import attn_vlad as av
@@ -45,7 +46,7 @@ def main() -> None:
         model = retrieval_model()
         plain = PlainPipeline(model.preprocessing)
         index = av.Index.build(small, scratch / "index", model)
-        centres = index.model.pool.centroids.detach()
+        centres = torch.randn(32, plain.network.embed_dim)
         (scratch / "large").mkdir()
         for files in (small, enlarge(small[:16], scratch / "large")):
             # Ours also hashes each file, compresses its patches and commits to the disk.

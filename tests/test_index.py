@@ -15,9 +15,9 @@ import attn_vlad as av
 from attn_vlad.data.images import PhotoError, load_pixels
 from attn_vlad.models.fitting import fit_to_sample
 from attn_vlad.retrieval import Summary
-from attn_vlad.retrieval.describing import encoder, patches
+from attn_vlad.retrieval.describing import encoder
 from attn_vlad.retrieval.outputs.report import descriptor_shares
-from attn_vlad.retrieval.searching import matching, vectors
+from attn_vlad.retrieval.searching import codes, vectors
 from attn_vlad.retrieval.storing import storage, vocabulary
 
 from .photos import frame, tiny_model, write_photos
@@ -241,8 +241,8 @@ def test_a_model_s_own_vocabulary_is_kept(pool, tmp_path):
 
 
 def test_a_large_index_compresses_itself(tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr(vectors, "EXACT_PHOTOS", 50)
-    monkeypatch.setattr(vectors, "_CANDIDATES", 10)
+    monkeypatch.setattr(codes, "TRAINED_FROM", 50)
+    monkeypatch.setattr(codes.Trained, "candidates", 10)
     index = av.Index.build([frame(seed) for seed in range(120)], tmp_path / "index", model_folder)
     cache = index.path / storage.COMPRESSED
     assert (index.info()["search"], cache.exists()) == ("compressed", True)
@@ -256,16 +256,16 @@ def test_a_large_index_compresses_itself(tmp_path, model_folder, monkeypatch):
         assert len(index.search(frame(0), 200)) == 111
 
     with monkeypatch.context() as patch:
-        patch.setattr(vectors.Vectors, "compressed", None)
+        patch.setattr(vectors.Vectors, "start", None)
         check(av.Index.open(index.path))
     cache.write_bytes(cache.read_bytes()[:-9] + bytes(9))
-    assert vectors.Vectors.load(cache, index.searcher._cache_tokens()) is None
+    assert vectors.Vectors.load(cache, index.searcher._cache_tokens(), 111, index.info()["descriptor_size"]) is None
     check(av.Index.open(index.path))
 
 
 @pytest.fixture
 def large(tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr(vectors, "EXACT_PHOTOS", 30)
+    monkeypatch.setattr(codes, "TRAINED_FROM", 30)
     return av.Index.build([frame(seed) for seed in range(30)], tmp_path / "index", model_folder)
 
 
@@ -278,7 +278,7 @@ def test_compressing_is_announced_and_a_reader_stores_a_missing_cache(large, mon
         with storage.write_lock(large.path):  # It does not compete with a writer for that.
             av.Index.open(large.path).search(frame(3))
         with monkeypatch.context() as patch:
-            patch.setattr(vectors.Vectors, "compressed", None)
+            patch.setattr(vectors.Vectors, "start", None)
             assert av.Index.open(large.path).search(frame(3))[0].id == 3
 
 
@@ -325,28 +325,6 @@ def test_the_same_weights_in_another_backbone_are_another_model(tmp_path):
         av.Index.create(tmp_path / "index", tiny_model(backbone_options={"num_heads": 4}))
 
 
-@given(height=st.integers(1, 9), width=st.integers(1, 9), dim=st.integers(1, 70), scale=st.sampled_from([1e-6, 1, 1e6]))
-def test_stored_patches_stay_close_and_match_themselves(height, width, dim, scale):
-    torch.manual_seed(dim)
-    features = scale * (torch.randn(height, width, dim) * torch.rand(dim) + 3)
-    packed = patches.pack(features)
-    assert (patches.unpack(packed) - features).norm() < 0.15 * features.norm()
-    evidence = matching.patch_evidence(matching.prepare(packed), matching.prepare(patches.pack(torch.randn(4, 3, dim))))
-    assert evidence.shape == (height, width)
-    assert 0 <= evidence.min() <= evidence.sum() <= 1 + 1e-5
-
-
-def test_re_ranking_prefers_patches_in_the_same_arrangement():
-    features = torch.randn(8, 10, 64)
-    query, shifted, shuffled = (
-        matching.prepare(patches.pack(f))
-        for f in (features, features.roll(1, 1), features.flatten(0, 1)[torch.randperm(80)].view(8, 10, 64))
-    )
-    scores = [matching.patch_evidence(query, other).sum() for other in (query, shifted, shuffled)]
-    assert scores[0] == pytest.approx(1, abs=1e-4)
-    assert scores[1] > 0.9 > 0.6 > scores[2]
-
-
 @pytest.mark.parametrize("order", ["k_major", "d_major"])
 def test_shares_add_up_and_point_at_the_patches_in_common(order):
     model, features = tiny_model(non_local="dot", order=order), torch.randn(6, 6, 64)
@@ -356,19 +334,6 @@ def test_shares_add_up_and_point_at_the_patches_in_common(order):
     shares = descriptor_shares(model, features, theirs)
     torch.testing.assert_close(shares.sum(), own @ theirs)
     assert shares[:3].sum() > 3 * shares[3:].sum()
-
-
-@pytest.mark.slow
-def test_gardens_point_by_day_and_night(data_folder, tmp_path, fused_calls):
-    """Every other photo, so a neighbour is two frames away."""
-    database, queries = (
-        av.list_photos([data_folder / "gardens_point" / name])[::2] for name in ("day_right", "night_right")
-    )
-    index = av.Index.build(database, tmp_path / "index")
-    errors = [database.index(matches[0].path) - place for place, matches in enumerate(index.search(queries, 1))]
-    assert np.mean(np.abs(errors) <= 1) >= 0.93
-    assert fused_calls["aggregate"]
-    assert (index.path / storage.CATALOGUE).stat().st_size < 64_000 * len(index) + 300_000
 
 
 @pytest.mark.parametrize("ignore_exif", [False, True])

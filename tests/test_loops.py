@@ -5,16 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import attn_vlad as av
 from attn_vlad.retrieval import Summary
 from attn_vlad.retrieval.catalogue import Catalogue
-from attn_vlad.retrieval.describing import packing, patches
 from attn_vlad.retrieval.describing.encoder import Encoder
-from attn_vlad.retrieval.searching import vectors
+from attn_vlad.retrieval.searching import codes
 from attn_vlad.retrieval.storing import vocabulary
 
 from .photos import count_backbone_photos, fitted_model, frame, tiny_model, write_photos
@@ -98,7 +95,7 @@ def test_a_match_is_a_query_that_needs_no_network(index, rerank, monkeypatch):
 def test_filters_apply_before_the_shortlist_is_cut(index, compressed, monkeypatch):
     """The robot stands still, so its last frames would fill any shortlist."""
     if compressed:
-        monkeypatch.setattr(vectors, "EXACT_PHOTOS", 30)
+        monkeypatch.setattr(codes, "TRAINED_FROM", 30)
     seen = index.encode(frame(3))
     index.add([seen] * 130)
     assert index.info()["search"] == ("compressed" if compressed else "exact")
@@ -124,7 +121,7 @@ def test_exclude_takes_ids_paths_and_matches_and_min_score_cuts(index, tmp_path)
 
 def test_a_frame_takes_no_more_sql_in_a_long_stream_and_starts_no_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "SETTLED", 4)
-    index = av.Index.build([frame(seed) for seed in range(30)], tmp_path / "index", tiny_model(image_size=48))
+    index = av.Index.build([frame(seed) for seed in range(60)], tmp_path / "index", tiny_model(image_size=48))
 
     def steps_of_a_frame():
         index.search(frame(0))
@@ -171,9 +168,3 @@ def test_photos_are_read_ahead_for_a_gpu_and_keep_their_order(index):
     assert (len(first), len(pulled)) == (32, 96)
     results = first + [photo for chunk in chunks for photo in chunk]
     assert [photo.patches for photo in results] == [seen[place % 3].patches for place in range(130)]
-
-
-@given(shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 5), st.integers(1, 20)))
-def test_a_batch_is_packed_as_each_photo_alone(shape):
-    features = torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 3
-    assert packing.pack_all(features) == [patches.pack(photo) for photo in features]

@@ -11,7 +11,7 @@ import torch
 
 import attn_vlad as av
 from attn_vlad.retrieval.describing import patches
-from attn_vlad.retrieval.searching import vectors
+from attn_vlad.retrieval.searching.faiss_process import new_index
 
 from .photos import frame, write_photos
 
@@ -20,10 +20,10 @@ ON_A_MAC = """
 import sys, torch, attn_vlad.models, attn_vlad.data, filelock
 sys.platform = "darwin"
 from attn_vlad.retrieval import Index
-from attn_vlad.retrieval.searching import vectors
+from attn_vlad.retrieval.searching import codes
 sys.platform = "linux"
 from tests.photos import frame
-vectors.EXACT_PHOTOS = 20
+codes.TRAINED_FROM = 20
 index = Index.create(sys.argv[1], sys.argv[2])
 for start, kind in ((0, "exact"), (20, "compressed")):
     index.add([frame(seed) for seed in range(start, start + 20)])
@@ -60,7 +60,7 @@ def test_faiss_s_process_has_no_torch_gives_the_same_answers_and_is_replaced(tmp
     index.close()
     assert child.poll() is not None
     with pytest.raises(RuntimeError):
-        vectors.Vectors().index.deserialize(torch.zeros(9, dtype=torch.uint8).numpy())
+        new_index().deserialize(torch.zeros(9, dtype=torch.uint8).numpy(), False)
 
 
 def test_an_index_on_a_windows_share(tmp_path, model_folder, monkeypatch):

@@ -1,8 +1,8 @@
 """What each version of the stored formats wrote still opens, whole.
 
 `python -m tests.test_stored FOLDER` writes a new set. For each new version, add the formats that changed and
-expected.safetensors under tests/stored. Never change an old set. With `--index` it writes only the indices, and
-adds their part to the folder's expected.safetensors.
+expected.safetensors under tests/stored. Never change an old set. With `--index` it writes only the indices, which
+need no expected values.
 """
 
 import os
@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 import attn_vlad as av
 from attn_vlad.data.samples import Features
 from attn_vlad.retrieval import Summary, UnusableIndexError
+from attn_vlad.retrieval.describing import patches
 from attn_vlad.retrieval.storing import listing
 from attn_vlad.training import Classification, Recipe, loop, train
 
@@ -70,15 +71,11 @@ def write_indices(folder):
     torch.manual_seed(0)
     with av.Index.create(folder / "index", av.create_model("five_conv", **SMALL, **POOL), full_precision=True) as index:
         index.add([frame(seed) for seed in range(3)], ["é", 7, "third"], [{"pose": [1.5]}, None, "text"])
-        scores = torch.tensor([match.score for match in index.search(frame(1))])
         model = index.model
     with av.Index.create(folder / "video_index", model, patches=False, full_precision=True) as index:
         index.update(write_video(folder / "videos/clip.avi", range(3)).parent, fps=2)
         index.catalogue.set(folder=b"/videos")
         index.catalogue.sql.execute("VACUUM")  # No trace of this machine's path stays.
-    file = folder / "expected.safetensors"
-    others = {name: tensor.clone() for name, tensor in load_file(file).items()} if file.exists() else {}
-    save_file(others | {"scores": scores}, file)
 
 
 def each_version_of(part):
@@ -88,50 +85,50 @@ def each_version_of(part):
 
 @pytest.fixture
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / request.param.name), load_file(
-        request.param / "expected.safetensors"
-    )
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 @each_version_of("model")
 def test_a_saved_model_gives_the_same_outputs(stored):
-    folder, expected = stored
+    expected = load_file(stored / "expected.safetensors")
     torch.testing.assert_close(
-        av.load_model(folder / "model")(expected["images"]), expected["logits"], atol=1e-3, rtol=0
+        av.load_model(stored / "model")(expected["images"]), expected["logits"], atol=1e-3, rtol=0
     )
 
 
 @each_version_of("index")
 def test_an_index_gives_the_same_matches_and_grows(stored):
-    folder, expected = stored
-    index = av.Index.open(folder / "index", full_precision=True)
+    index = av.Index.open(stored / "index", full_precision=True)
     assert {photo.id: photo.metadata for photo in index} == {"é": {"pose": [1.5]}, 7: None, "third": "text"}
-    assert [match.score for match in index.search(frame(1))] == pytest.approx(expected["scores"].tolist(), abs=0.02)
-    assert index.info()["format_version"] == int(folder.name)  # Reading upgrades nothing.
+    for seed, (id, row) in enumerate(zip(["é", 7, "third"], index.catalogue.rows(), strict=True)):
+        seen, held = index.encode(frame(seed)), index.searcher.stored([row], with_patches=True)[0]
+        torch.testing.assert_close(seen.descriptor, held.descriptor, atol=0.02, rtol=0)
+        torch.testing.assert_close(patches.unpack(seen.patches), patches.unpack(held.patches), atol=0.02, rtol=0)
+        assert index.search(seen)[0].id == id
+    assert index.info()["format_version"] == int(stored.name)  # Reading upgrades nothing.
     index.add([frame(seed) for seed in range(3, 8)])
     assert index.search(frame(1))[0].id == 7
     assert index.info()["format_version"] == 3
     assert [photo.metadata for photo in index][:3] == [{"pose": [1.5]}, None, "text"]
-    config = folder / "index/network/config.json"
+    config = stored / "index/network/config.json"
     config.write_text(config.read_text().replace('"area"', '"stretch"'))
     with pytest.raises(UnusableIndexError, match=r"config\.json"):
-        av.Index.open(folder / "index").search(frame(1))
+        av.Index.open(stored / "index").search(frame(1))
 
 
 @each_version_of("video_index")
 def test_an_index_of_a_video_without_patches_knows_its_frames(stored):
-    folder, _ = stored
-    index = av.Index.open(folder / "video_index", full_precision=True)
+    index = av.Index.open(stored / "video_index", full_precision=True)
     best = index.search(frame(1))[0]
-    assert (best.id, best.path, best.time) == ("clip.avi#t=0.500", folder / "videos/clip.avi", 0.5)
-    write_video(folder / "videos/new.avi", range(5, 7))
+    assert (best.id, best.path, best.time) == ("clip.avi#t=0.500", stored / "videos/clip.avi", 0.5)
+    write_video(stored / "videos/new.avi", range(5, 7))
     assert (index.update().added, len(index)) == (2, 5)
     assert not index.info()["patches"]
 
 
 @each_version_of("index")
 def test_an_upgrade_keeps_what_is_stored_and_gives_a_new_index_s_tables(stored, tmp_path):
-    index = av.Index.open(stored[0] / "index")
+    index = av.Index.open(stored / "index")
     new = av.Index.create(tmp_path / "new", index.model)
 
     def content(catalogue):
@@ -201,9 +198,9 @@ def test_version_1_follows_a_swap_and_frees_disk_space(tmp_path):
 
 @each_version_of("run")
 def test_a_checkpoint_resumes_to_the_same_weights(stored, monkeypatch):
-    folder, expected = stored
+    expected = load_file(stored / "expected.safetensors")
     monkeypatch.setattr(loop, "initialize", None)  # A run that began anew would call it.
-    torch.testing.assert_close(run(folder / "run", expected), expected["head"], atol=1e-4, rtol=0)
+    torch.testing.assert_close(run(stored / "run", expected), expected["head"], atol=1e-4, rtol=0)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ class TimmBackbone(Backbone):
             example = self.example(small)
             if isinstance(features, str) and features.partition(":")[0] in FACETS:
                 cut_at_facet(network, features)
+                self.dim = network.num_features
             elif features in HEAD_OUTPUTS:
                 if not hasattr(network, "forward_head"):
                     raise UnsupportedModelError(f"{name} has no classifier, so it has no {features}")

@@ -199,7 +199,7 @@ def pairs(
     min_gap: Annotated[
         int, typer.Option(min=1, help="Pair photos of one folder or video only if they are so many places apart.")
     ] = 1,
-    min_score: Annotated[float, typer.Option(help="Leave out pairs that score less.")] = 0.0,
+    min_score: Annotated[float | None, typer.Option(help="Leave out pairs that score less.")] = None,
     root: Root = None,
     separate_roots: Annotated[
         bool,

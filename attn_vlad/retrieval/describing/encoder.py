@@ -22,7 +22,6 @@ from . import patches
 from .default_model import SHARPNESS
 from .encoded import Encoded, Input
 from .loading import CHUNK, Loaded, chunks, load_chunks
-from .packing import pack_all
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -155,7 +154,7 @@ class Encoder:
         # A later vocabulary is fitted from the stored patches, so then none may be merged.
         if not self.fits_vocabulary and grids[0].numel() > patches.MAX_VALUES:
             grids = torch.stack([patches.shrink(grid.float()) for grid in grids])
-        return pack_all(grids)
+        return patches.pack_all(grids)
 
     def _features(self, pixels: Tensor) -> Tensor:
         features, _ = self.model.local_features(self.model.preprocessing.normalize(pixels).to(self.dtype))

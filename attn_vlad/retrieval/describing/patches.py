@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, embedding, pad
+from torch.nn.functional import adaptive_avg_pool2d, pad
 
 # What 448 positions of 384 channels take.
 MAX_VALUES = 180_000
@@ -12,7 +12,7 @@ MAX_VALUES = 180_000
 _LEVELS = torch.tensor([-1.51, -0.453, 0.453, 1.51]) / 0.883
 _THRESHOLD = 0.98
 _SHIFTS = torch.tensor([0, 2, 4, 6])
-_BYTE_TO_VALUES = _LEVELS[torch.arange(256)[:, None] >> _SHIFTS & 3]
+_BYTE_TO_VALUES = _LEVELS[torch.arange(256)[:, None] >> _SHIFTS & 3].numpy()
 
 
 def shrink(features: Tensor) -> Tensor:
@@ -26,29 +26,42 @@ def shrink(features: Tensor) -> Tensor:
     return adaptive_avg_pool2d(features.permute(2, 0, 1), (grid[0], grid[1])).permute(1, 2, 0)
 
 
-def pack(features: Tensor) -> bytes:
-    """Features [h,w,D] as bytes. docs/formats.md gives the layout."""
-    rows = features.flatten(0, 1).float()
-    mean = rows.mean(0)
+def pack_all(features: Tensor) -> list[bytes]:
+    """Each of the maps [B,h,w,D] as bytes, packed on their device. docs/formats.md gives the layout."""
+    rows = features.flatten(1, 2).float()
+    mean = rows.mean(1, keepdim=True)
     rows = rows - mean
-    channel_scale = rows.square().mean(0).sqrt()
+    channel_scale = rows.square().mean(1, keepdim=True).sqrt()
     rows /= channel_scale.clamp_min(1e-20)
-    patch_scale = torch.linalg.vector_norm(rows, dim=1) / rows.shape[1] ** 0.5
-    limit = _THRESHOLD * patch_scale[:, None]
-    codes = (rows > -limit).byte() + (rows > 0).byte() + (rows > limit).byte()
-    quads = pad(codes.flatten(), (0, -codes.numel() % 4)).cpu().numpy().view("<u4")
-    packed = (quads | quads >> 6 | quads >> 12 | quads >> 18).astype(np.uint8)
-    scales = torch.cat([mean, channel_scale, patch_scale]).bfloat16().view(torch.int16).cpu().numpy()
-    return np.array(features.shape, "<u4").tobytes() + scales.astype("<i2").tobytes() + packed.tobytes()
+    patch_scale = torch.linalg.vector_norm(rows, dim=2) / rows.shape[2] ** 0.5
+    limit = _THRESHOLD * patch_scale[..., None]
+    codes = (rows > -limit).view(torch.uint8) + (rows > 0).view(torch.uint8) + (rows > limit).view(torch.uint8)
+    codes = codes.flatten(1)
+    quads = pad(codes, (0, -codes.shape[1] % 4)).view(torch.int32)
+    packed = (quads | quads >> 6 | quads >> 12 | quads >> 18).to(torch.uint8)
+    scales = torch.cat([mean[:, 0], channel_scale[:, 0], patch_scale], 1).bfloat16().view(torch.uint8)
+    header = np.array(features.shape[1:], "<u4").tobytes()
+    return [header + row.tobytes() for row in torch.cat([scales, packed], 1).cpu().numpy()]
 
 
-def unpack(data: bytes, centred: bool = False) -> Tensor:
-    """The features [h,w,D] that `pack` was given, roughly; with `centred`, less their mean."""
+def unpack(data: bytes) -> Tensor:
+    """The features [h,w,D] that were packed, roughly."""
+    levels, mean, channel_scale, patch_scale = _read(data)
+    return levels.mul_(patch_scale.view(*levels.shape[:2], 1)).mul_(channel_scale).add_(mean)
+
+
+def standardised(data: bytes) -> Tensor:
+    """The features [h,w,D] less each channel's mean and over its deviation, each patch up to a factor."""
+    levels, _, channel_scale, _ = _read(data)
+    # A constant channel has codes too, which would make all photos alike.
+    return levels if channel_scale.all() else levels.mul_(channel_scale > 0)
+
+
+def _read(data: bytes) -> tuple[Tensor, ...]:
+    """The levels [h,w,D], the channels' means [D] and scales [D], and the patches' scales [h·w]."""
     height, width, dim = np.frombuffer(data, "<u4", 3).tolist()
     count = height * width
     scales = np.frombuffer(data, "<i2", 2 * dim + count, 12)
-    mean, channel_scale, patch_scale = torch.tensor(scales).view(torch.bfloat16).float().split([dim, dim, count])
-    packed = torch.from_numpy(np.frombuffer(data, np.uint8, offset=12 + scales.nbytes).astype(np.int32))
-    rows = embedding(packed, _BYTE_TO_VALUES).flatten()[: count * dim].view(count, dim)
-    rows.mul_(patch_scale[:, None]).mul_(channel_scale)
-    return (rows if centred else rows.add_(mean)).view(height, width, dim)
+    levels = _BYTE_TO_VALUES.take(np.frombuffer(data, np.uint8, offset=12 + scales.nbytes), axis=0)
+    grid = torch.from_numpy(levels.ravel()[: count * dim].reshape(height, width, dim))
+    return grid, *torch.tensor(scales).view(torch.bfloat16).float().split([dim, dim, count])

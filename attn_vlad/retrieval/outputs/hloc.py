@@ -32,7 +32,7 @@ def write_pairs(
     rerank: bool = True,
     progress: Progress | None = None,
     min_gap: int = 1,
-    min_score: float = 0.0,
+    min_score: float | None = None,
 ) -> int:
     """Write `query match` lines, best first, for the queries of `names` or else the index's own. Returns the count.
 

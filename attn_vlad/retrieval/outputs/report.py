@@ -102,16 +102,13 @@ class _Page:
         return {"name": str(match.id), "score": match.score, "share": _data_url(heat, "PNG")} | shown
 
     def _shares(self, answer: Answer, features: Tensor, row: int) -> np.ndarray:
+        if self._rerank:
+            assert answer.query.patches is not None
+            query = matching.Query(matching.prepare(answer.query.patches))
+            if query.grid != (1, 1):
+                return query.evidence([matching.prepare(self._catalogue.patches(row))])[0]
         other = self._catalogue.descriptors([row])[0].to(features.device)
-        shares = descriptor_shares(self._encoder.model, features, other).cpu()
-        if not self._rerank or shares.numel() == 1:
-            return shares.numpy()
-        assert answer.query.patches is not None
-        local = matching.patch_evidence(*map(matching.prepare, (answer.query.patches, self._catalogue.patches(row))))
-        on_grid = (
-            torch.nn.functional.adaptive_avg_pool2d(shares[None], local.shape)[0].numpy() * shares.numel() / local.size
-        )
-        return matching.GLOBAL_SHARE * on_grid + (1 - matching.GLOBAL_SHARE) * local
+        return descriptor_shares(self._encoder.model, features, other).cpu().numpy()
 
     @torch.no_grad()
     def _photo(

@@ -11,7 +11,7 @@ import numpy as np
 
 
 class FaissIndex:
-    """Inner products with float32 vectors. Call `start_exact`, `start_compressed` or `deserialize` first."""
+    """The largest inner products, or the fewest differing bits. Call a `start_` method or `deserialize` first."""
 
     _index: Any
 
@@ -21,28 +21,33 @@ class FaissIndex:
         faiss.omp_set_num_threads(threads)
         self._faiss: Any = faiss
 
-    def start_exact(self, size: int) -> None:
+    def start_floats(self, size: int) -> None:
         self._index = self._faiss.IndexFlatIP(size)
 
-    def start_compressed(self, sample: np.ndarray) -> None:
+    def start_bits(self, size: int) -> None:
+        self._index = self._faiss.IndexBinaryFlat(size)
+
+    def start_trained(self, sample: np.ndarray) -> None:
         """Two bits for each value of vectors like `sample` [n,size]."""
         size = sample.shape[1]
         self._index = self._faiss.IndexPQFastScan(size, size // 2, 4, self._faiss.METRIC_INNER_PRODUCT)
         self._index.pq.cp.min_points_per_centroid = 1
         self._index.train(sample)
 
-    def deserialize(self, data: np.ndarray) -> None:
-        self._index = self._faiss.deserialize_index(data)
+    def deserialize(self, data: np.ndarray, are_bits: bool) -> None:
+        self._index = self._faiss.deserialize_index_binary(data) if are_bits else self._faiss.deserialize_index(data)
 
     def serialize(self) -> np.ndarray:
+        if isinstance(self._index, self._faiss.IndexBinary):
+            return self._faiss.serialize_index_binary(self._index)
         return self._faiss.serialize_index(self._index)
 
     def add(self, vectors: np.ndarray) -> None:
         self._index.add(vectors)
 
-    def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scores [n,k] and places [n,k] for `queries` [n,size]. A missing result has the place -1."""
-        return self._index.search(queries, k)
+    def search(self, queries: np.ndarray, k: int) -> np.ndarray:
+        """The places [n,k] of the best vectors for each of `queries`, best first. A missing one is -1."""
+        return self._index.search(queries, k)[1]
 
 
 def _serve(threads: int) -> None:

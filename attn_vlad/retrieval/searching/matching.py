@@ -1,73 +1,94 @@
-"""Comparing two photos patch by patch, to re-rank the best candidates."""
+"""Comparing photos patch by patch, to re-rank the best candidates and to give scores that a threshold can judge."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from ...ops.products import product
 from ...ops.reference import reciprocal
 from ..describing import patches
 
-# The share of a re-ranked score that comes from the descriptors. The three local terms share the rest equally.
-GLOBAL_SHARE = 0.1
-# A re-ranked score from which a match counts as a revisit.
-LOOP_THRESHOLD = 0.2
+LOOP_THRESHOLD = 0.12
+"""The re-ranked score from which the default model's best match is nearly always the same place."""
+
 _REACH = 2  # Patches within this many rows and columns are neighbours.
+_ONE_SIDED = 0.25  # The worth of a match whose other patch prefers a third.
+_ALIKE = 0.3  # The cosine from which two patches of one photo repeat each other.
+# What chance gives. Differences below these should not decide a ranking.
+_CHANCE_EVIDENCE, _CHANCE_COSINE = 0.005, 0.2
+# The share of distinct patches in a black or blank frame; and the least that a weak, or a perfect, match needs in full.
+_BLANK_VARIETY, _VARIETY_FOR_WEAK, _VARIETY_FOR_PERFECT = 0.02, 0.07, 0.03
+_LEAST_TRUST = 0.01
 
 
 def prepare(packed: bytes) -> Tensor:
-    """Unit patch vectors [h,w,D]. Removing each photo's own mean removes much of its lighting."""
-    features = patches.unpack(packed, centred=True)
-    return features.mul_(reciprocal(torch.linalg.vector_norm(features, dim=2, keepdim=True)))
+    """Unit patch vectors [h,w,D]. Standardising each channel within its photo removes much of the lighting."""
+    vectors = patches.standardised(packed)
+    return vectors.mul_(reciprocal(torch.linalg.vector_norm(vectors, dim=2, keepdim=True)))
 
 
-def combine(similarity: float, evidence: np.ndarray) -> float:
-    """A re-ranked score, 1 for the same photo, from the descriptors' cosine and the result of `patch_evidence`."""
-    return GLOBAL_SHARE * similarity + (1 - GLOBAL_SHARE) * float(evidence.sum())
+class Query:
+    """One photo's patches, from `prepare`, ready to be compared with those of others."""
+
+    def __init__(self, vectors: Tensor) -> None:
+        self.grid, self._vectors = (len(vectors), vectors.shape[1]), vectors.flatten(0, 1)
+        repeats = (self._cosines(vectors) > _ALIKE).sum(1).clip(1)
+        # Sky, road and rows of windows match anywhere, so each of their patches counts for less.
+        weights = repeats**-0.5
+        self._weights = (weights / weights.sum()).reshape(self.grid)
+        self._variety = float((1 / repeats).mean())
+
+    def evidence(self, candidates: Sequence[Tensor]) -> np.ndarray:
+        """For each candidate, each query patch's part [C,h,w] of a sum between 0 and 1.
+
+        A patch counts by the cosine of its best match, and by the share of its neighbours whose matches lie beside its
+        own. That holds under any smooth change of view, scale and perspective included.
+        """
+        height, width = self.grid
+        own = np.arange(height * width)
+        strength = np.empty((len(candidates), len(own)), np.float32)
+        targets = np.empty((2, len(candidates), len(own)), np.int16)
+        for place, candidate in enumerate(candidates):
+            cosines = self._cosines(candidate)
+            partner = cosines.argmax(1)
+            best = cosines[own, partner]
+            strength[place] = np.where(best >= cosines.max(0)[partner], best, _ONE_SIDED * best)
+            targets[:, place] = np.divmod(partner, candidate.shape[1])
+        shifts = targets.reshape(2, -1, height, width) - np.indices(self.grid, np.int16)[:, None]
+        return strength.clip(0, 1).reshape(-1, height, width) * _agreeing_neighbours(shifts) * self._weights
+
+    def scores(self, cosines: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        """Scores [C] between 0 and 1, from the descriptors' `cosines` [C] and the summed `evidence` [C].
+
+        As a geometric mean, they need both: blurred frames of any two places have like descriptors. And they need a
+        query with something in it: any two black frames match patch for patch.
+        """
+        local = (evidence + _CHANCE_EVIDENCE) / (1 + _CHANCE_EVIDENCE)
+        overall = (cosines.clip(-_CHANCE_COSINE, 1) + _CHANCE_COSINE) / (1 + _CHANCE_COSINE)
+        match = np.sqrt(local * overall)
+        needed = np.interp(match, [0, 1], [_VARIETY_FOR_WEAK, _VARIETY_FOR_PERFECT])
+        trust = (self._variety - _BLANK_VARIETY) / (needed - _BLANK_VARIETY)
+        return match * trust.clip(_LEAST_TRUST, 1)
+
+    def _cosines(self, other: Tensor) -> np.ndarray:
+        return product(self._vectors, other.flatten(0, 1).T[None])[0].numpy()
 
 
-def patch_evidence(query: Tensor, candidate: Tensor) -> np.ndarray:
-    """Each query patch's part [h,w] of a local score between 0 and 1."""
-    return local_terms(query, candidate).mean(0)
-
-
-def local_terms(query: Tensor, candidate: Tensor) -> np.ndarray:
-    """Each query patch's part [3,h,w] of three scores between 0 and 1.
-
-    1. Likeness: each patch's best cosine in the other photo, both ways. It asks for no geometry.
-    2. Coherence: mutual matches whose neighbours move with them, as under any smooth change of view.
-    3. Alignment: mutual matches that agree with the most common shift.
-    """
-    height, width, _ = query.shape
-    cosines = product(query.flatten(0, 1), candidate.flatten(0, 1).T[None])[0].numpy()
-    own = np.arange(height * width)
-    partner, back = cosines.argmax(1), cosines.argmax(0)
-    best, best_back = cosines[own, partner].clip(0), cosines[back, np.arange(len(back))].clip(0)
-    mutual = back[partner] == own
-    likeness = (best / len(own) + np.bincount(back, best_back, len(own)) / len(back)) / 2
-
-    # Each patch's shift in rows and columns, made positive.
-    shift = np.stack(np.divmod(partner, candidate.shape[1])) - np.stack(np.divmod(own, width)) + [[height], [width]]
-    coherence = np.sqrt(_agreeing_neighbours(shift.reshape(2, height, width), mutual.reshape(height, width))).ravel()
-
-    votes = np.zeros((height + candidate.shape[0] + 1, width + candidate.shape[1] + 1))
-    np.add.at(votes, (shift[0], shift[1]), best * mutual)
-    rows = votes[:-2] + votes[1:-1] + votes[2:]
-    nearby = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
-    peak = np.array(np.unravel_index(nearby.argmax(), nearby.shape)) + 1
-    alignment = best * mutual * (abs(shift - peak[:, None]) <= 1).all(0)
-    return np.stack([likeness, coherence / len(own), alignment / len(own)]).reshape(3, height, width)
-
-
-def _agreeing_neighbours(shift: np.ndarray, mutual: np.ndarray) -> np.ndarray:
-    """For each mutual match [h,w], the fraction of its neighbours that match mutually at nearly its shift."""
-    height, width = mutual.shape
-    padded = np.full((2, height + 2 * _REACH, width + 2 * _REACH), -9, np.int16)
-    padded[:, _REACH:-_REACH, _REACH:-_REACH] = np.where(mutual, shift, -9)
-    around = sliding_window_view(padded, (height, width), axis=(1, 2))
-    agreeing = (abs(around - shift.astype(np.int16)[:, None, None]) <= 1).all(0).sum((0, 1))
-    spans = [
-        np.minimum(np.arange(side), _REACH) + np.minimum(np.arange(side)[::-1], _REACH) + 1 for side in mutual.shape
-    ]
-    return mutual * (agreeing - 1).clip(0) / (np.outer(*spans) - 1).clip(1)
+def _agreeing_neighbours(shifts: np.ndarray) -> np.ndarray:
+    """The share [C,h,w] of each patch's neighbours whose shift [2,C,h,w] is within one row and column of its own."""
+    height, width = shifts.shape[2:]
+    agreeing, neighbours = np.zeros(shifts.shape[1:], np.int8), np.zeros((height, width), np.int8)
+    # Half of the offsets suffice, as both patches of a pair are credited.
+    offsets = [(down, right) for down in range(_REACH + 1) for right in range(-_REACH, _REACH + 1)][_REACH + 1 :]
+    for down, right in offsets:
+        if down >= height or abs(right) >= width:
+            continue
+        first = (..., slice(0, height - down), slice(max(0, -right), width - max(0, right)))
+        second = (..., slice(down, height), slice(max(0, right), width - max(0, -right)))
+        agree = (abs(shifts[first] - shifts[second]) <= 1).all(0)
+        for side in (first, second):
+            agreeing[side] += agree
+            neighbours[side] += 1
+    return agreeing / neighbours.clip(1)

@@ -12,6 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...data.images import PhotoError
@@ -162,13 +163,9 @@ class Searcher:
         vectors = self._vectors if generation == self._generation else None
         self._vectors = None  # Should anything below fail, the next call starts afresh.
         if compress and (vectors is None or vectors.is_outgrown(count, size)):
-            vectors = Vectors.load(self._cache, self._cache_tokens())
+            vectors = Vectors.load(self._cache, self._cache_tokens(), count, size)
         if vectors is None or vectors.is_outgrown(count, size):
-            if compress:
-                logging.getLogger("attn_vlad").warning(
-                    "compressing the descriptors of %d photos for fast search; this can take some minutes", count
-                )
-            vectors = Vectors.compressed(catalogue) if compress else Vectors.exact(size)
+            vectors = Vectors.start(catalogue, size)
         vectors.catch_up(catalogue)
         self._vectors, self._generation = vectors, generation
         return vectors
@@ -215,7 +212,7 @@ class Searcher:
     def _save_if_due(self) -> None:
         """Store the compressed form once other processes would have much to catch up with."""
         catalogue, vectors = self._catalogue, self._vectors
-        if vectors is None or vectors.projection is None:
+        if vectors is None or not vectors.is_compressed:
             return
         if self._cache.exists() and vectors.unsaved <= min(len(vectors.rows) / 2, max(1000, len(vectors.rows) / 100)):
             return
@@ -244,12 +241,14 @@ class Searcher:
 
     @torch.no_grad()
     def _rerank(self, packed: bytes, neighbours: Neighbours, shortlist: int) -> Neighbours:
-        query = matching.prepare(packed)
-        if query.shape[:2] == (1, 1):  # A model such as a combined one has no patches to compare.
+        query = matching.Query(matching.prepare(packed))
+        if query.grid == (1, 1) or not neighbours:  # A model such as a combined one has no patches to compare.
             return neighbours
-        head = [
-            (row, matching.combine(similarity, matching.patch_evidence(query, self._patches(row))))
-            for row, similarity in neighbours[:shortlist]
-        ]
-        tail = [(row, matching.GLOBAL_SHARE * similarity) for row, similarity in neighbours[shortlist:]]
-        return sorted(head, key=lambda pair: -pair[1]) + tail
+        rows, cosines = zip(*neighbours, strict=True)
+        # Those beyond the shortlist have no evidence, and so stay behind it.
+        evidence = np.zeros(len(rows))
+        for start in range(0, min(shortlist, len(rows)), SHORTLIST):
+            block = slice(start, min(shortlist, start + SHORTLIST))
+            evidence[block] = query.evidence([self._patches(row) for row in rows[block]]).sum((1, 2))
+        scored = zip(rows, query.scores(np.array(cosines), evidence).tolist(), strict=True)
+        return sorted(scored, key=lambda pair: -pair[1])
