@@ -1,8 +1,11 @@
 """A robot's calls: encode a frame once, search with filters, add."""
 
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -168,3 +171,28 @@ def test_photos_are_read_ahead_for_a_gpu_and_keep_their_order(index):
     assert (len(first), len(pulled)) == (32, 96)
     results = first + [photo for chunk in chunks for photo in chunk]
     assert [photo.patches for photo in results] == [seen[place % 3].patches for place in range(130)]
+
+
+def test_counts_and_seeds_may_come_from_numpy(index, tmp_path):
+    assert sorted(ids(index.search(frame(0), skip_last=np.int64(4)))) == [0, 1]
+    assert index.search(frame(0), skip_last=2**70) == []
+    assert len(av.Index.build([frame(0)], tmp_path / "seeded", tiny_model(image_size=48), seed=np.int64(1))) == 1
+
+
+def test_frames_reach_the_disk_after_ctrl_c_at_the_start_of_a_transaction(index, monkeypatch):
+    """Python raises it when the statement returns, which may have waited long for another process."""
+
+    class Interrupted(sqlite3.Connection):
+        def execute(self, statement, *values):
+            cursor = super().execute(statement, *values)
+            if statement == "BEGIN IMMEDIATE" and signals:
+                raise signals.pop()
+            return cursor
+
+    signals = [KeyboardInterrupt()]
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Interrupted))
+    with av.Index.open(index.path) as robot:
+        with pytest.raises(KeyboardInterrupt):
+            robot.add(frame(10))
+        robot.add(frame(11))
+    assert len(index) == 7

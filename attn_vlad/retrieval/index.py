@@ -1,5 +1,6 @@
 """The index that users open, fill and search."""
 
+import operator
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -84,7 +85,7 @@ class Index:
         """
         device = choose_device(device)
         faiss_process.check_installed()  # Now, not after hours of indexing.
-        choices = storage.Choices(seed, ignore_exif, fit_vocabulary, patches)
+        choices = storage.Choices(operator.index(seed), ignore_exif, fit_vocabulary, patches)
         return cls(storage.open_or_create(Path(path).expanduser().resolve(), model, choices), device, full_precision)
 
     @classmethod

@@ -100,8 +100,9 @@ class Database:
             if self.sql.in_transaction:
                 yield
                 return
-            self.sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            # Ctrl-C may strike as BEGIN returns. Left open, that transaction would swallow all later writes.
             with self.sql:
+                self.sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield
 
     def damaged(self, reason: object) -> UnusableIndexError:

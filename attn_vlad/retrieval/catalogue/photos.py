@@ -32,7 +32,8 @@ class Catalogue(Database):
         return self._column("SELECT row FROM photos WHERE row > ? ORDER BY row LIMIT ?", after, limit)
 
     def last_rows(self, count: int) -> list[int]:
-        return self._column("SELECT row FROM photos ORDER BY row DESC LIMIT ?", count)
+        limit = min(int(count), 2**63 - 1)  # SQLite would take a NumPy integer for bytes.
+        return self._column("SELECT row FROM photos ORDER BY row DESC LIMIT ?", limit)
 
     def existing(self, rows: Iterable[int]) -> list[int]:
         return self._column(f"SELECT row FROM photos WHERE row {_AMONG}", json.dumps(list(rows)))
