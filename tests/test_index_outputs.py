@@ -158,3 +158,20 @@ def test_the_loop_closure_example(cli, model, is_video, monkeypatch, capsys):
     assert loop.startswith("5.00 s revisits 1.00 s" if is_video else "'10.png' revisits '2.png'")
     assert count == "1 of 11 frames close a loop"
     assert Image.open("loops.png").width > 500
+
+
+@pytest.mark.usefixtures("_images")
+def test_queries_from_a_folder_above_the_indexed_one_are_its_other_photos(cli, model):
+    cli(f"index images/db -o index --model {model}")
+    assert pairs(cli, "--queries images -k 1") == [(f"query/{number}.png", "db/002.png") for number in range(3)]
+    assert len(exported(cli, "--queries images")) == 7
+
+
+def test_a_folder_of_videos_is_a_query_and_hloc_takes_no_video_for_one(cli, model):
+    write_video(Path("clips/walk.avi"), range(4))
+    cli(f"index clips -o index --model {model}")
+    assert cli("search index clips -k 1").out.count("1.000 s") == 2
+    earlier = pairs(cli)
+    for command in ("pairs index -o pairs.txt", "export index -o global.h5"):
+        assert "is a video" in cli(f"{command} --queries clips/walk.avi", 1).err
+    assert len(Path("pairs.txt").read_text().splitlines()) == len(earlier) == 2

@@ -166,15 +166,14 @@ def search(
     full_precision: FullPrecision = False,
 ) -> None:
     """Find each query's best matches."""
-    from ..data.folders import list_photos
     from ..data.videos import check_fps
     from ..retrieval.outputs.report import MAX_QUERIES, write_report
-    from .queries import answer_files
+    from .queries import answer_files, list_queries
 
     _set_up()
     check_fps(fps)
     targets.check_report(report)
-    opened, files = _open(index, device, full_precision), list_photos(queries, videos=fps is not None)
+    opened, files = _open(index, device, full_precision), list_queries(queries, fps)
     answered, answers = 0, []
     for file, answer in answer_files(opened, files, k, rerank, fps, min_score, keep_features=report is not None):
         print_matches(file, answer.matches, as_json, answer.query.origin.time if answer.query.origin else None)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..data.folders import list_photos, walk_photos
 from ..data.images import PhotoError
 from ..data.videos import DEFAULT_FPS, count_frames, is_video, video_frames
 from ..retrieval import Index
@@ -11,6 +12,15 @@ from ..retrieval.describing.encoded import Input
 from ..retrieval.searching.searcher import Answer, Filters
 from ..retrieval.storing.summary import Tally
 from .output import progress_bar, say
+
+
+def list_queries(sources: list[Path], fps: float | None) -> list[Path]:
+    """As for indexing, a folder's videos count if there is a frame rate, or no photo beside them."""
+    files = []
+    for source in sources:
+        has_photos = any(walk_photos(source.expanduser(), lambda *_: None))
+        files += list_photos([source], videos=fps is not None or not has_photos)
+    return files
 
 
 def answer_files(

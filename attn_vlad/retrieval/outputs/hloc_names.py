@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ...data.folders import list_photos, report_skipped
+from ...data.videos import is_video
 from ..catalogue import Entry, Id
 from ..index import Index
 from ..searching.searcher import path_of
@@ -59,13 +60,19 @@ class Names:
         """Rows that have no name of their own."""
         self.query_rows = set[int]()
         """Rows of the indexed photos that are among the queries."""
-        if queries is not None and home is not None and (inside := _below(home, _absolute(queries))) is not None:
-            place = home / inside
-            paths = {row: path_of(entry, self._folder) for row, entry in entries.items()}
-            self.query_rows = {row for row, path in paths.items() if path and path.is_relative_to(place)}
+        if queries is None or home is None:
+            return
+        paths = {row: path for row, entry in entries.items() if (path := path_of(entry, self._folder))}
+        if (inside := _below(home, _absolute(queries))) is not None:
+            self.query_rows = {row for row, path in paths.items() if path.is_relative_to(home / inside)}
+        elif _below(_absolute(queries), home) is not None:  # They would be paired with themselves.
+            indexed = {path.resolve() for path in paths.values()}
+            self.queries = {name: file for name, file in self.queries.items() if file.resolve() not in indexed}
 
     def _name_queries(self, queries: Path, must_be_below_root: bool) -> dict[str, Path]:
         files = list_photos([queries := queries.expanduser()])
+        if is_video(queries) and queries.is_file():
+            raise ValueError(f"{queries} is a video, and hloc's queries are photos; `attn-vlad search` takes a video")
         location = _absolute(queries)
         if self.root is not None and (must_be_below_root or _below(self.root, location) is not None):
             prefix = _within(self.root, location)
