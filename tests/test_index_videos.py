@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -158,3 +159,44 @@ def test_odd_and_broken_videos(index):
     for fps in (0, float("nan")):
         with pytest.raises(ValueError, match="fps"):
             index.update(fps=fps)
+
+
+def test_joined_recordings_whose_clock_starts_again_are_read_whole(tmp_path):
+    parts = [write_video(tmp_path / f"{start}.mpg", range(start, start + 50), 25).read_bytes() for start in (0, 50)]
+    (joined := tmp_path / "joined.mpg").write_bytes(b"".join(parts))
+    found = list(av.video_frames(joined))
+    assert [one.time for one in found] == [0, 1, 2, 3]
+    assert np.abs(found[3].pixels - frame(75).astype(int)).mean() < 15
+    assert [one.time for one in av.video_frames(joined, 25)] == [number / 25 for number in range(100)]
+
+
+def test_frames_that_come_later_share_the_metadata_of_their_video(index):
+    def metadata():
+        return [photo.metadata for photo in index if photo.time is not None]
+
+    index.add(clip := index.folder / "walk.avi", metadata="sunny")
+    index.update(fps=2)
+    assert metadata() == ["sunny"] * 6
+    write_video(clip, range(10, 18))
+    index.update()
+    assert metadata() == ["sunny"] * 8
+    index.add(clip, fps=0.5)
+    index.add(clip, fps=1, replace=True)
+    assert metadata() == ["sunny"] * 4
+    index.add(write_video(clip, range(30, 40)), replace=True)
+    assert metadata() == [None] * 5
+
+
+def test_a_video_on_a_drive_that_is_not_mounted_is_kept(index):
+    index.add(clip := write_video(index.folder / "drive/long.avi", range(100, 121)), fps=2, metadata="noted")
+    clip.unlink()
+    assert index.update() == Summary(missing=21)
+    assert index.update(prune=True) == Summary(removed=21)
+
+
+@pytest.mark.parametrize("fps", [np.float32(2), np.int64(2), Fraction(2)])
+def test_a_rate_is_any_kind_of_number(index, fps):
+    assert index.add(write_video(index.folder / "run.avi", range(20, 22)), fps=fps) == Summary(added=2)
+    assert index.update(fps=fps) == Summary(added=6)
+    write_video(index.folder / "later.avi", range(30, 33))
+    assert index.update() == Summary(added=3)

@@ -18,6 +18,8 @@ from .images import PhotoError
 
 VIDEO_SUFFIXES = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"])
 DEFAULT_FPS = 1.0
+# Milliseconds. A smaller step back in time is a frame out of order, and a larger one a new recording.
+_CLOCK_RESET = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +48,30 @@ def video_frames(path: PathLike, fps: float = DEFAULT_FPS) -> Iterator[VideoFram
     if not path.is_file():
         raise PhotoError(f"{path}: there is no such file")
     with _opened(cv2, path, torch.get_num_threads()) as video:
-        while video.grab():
-            milliseconds = round(video.get(cv2.CAP_PROP_POS_MSEC))
+        for milliseconds in map(round, _grab_all(cv2, video)):
             # Half a millisecond makes up for the rounding.
-            part = math.floor((milliseconds + 0.5) * fps / 1000)
+            part = math.floor((milliseconds + 0.5) * float(fps) / 1000)
             if part > last_part and (frame := video.retrieve()[1]) is not None:
                 last_part = part
                 yield VideoFrame(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), path, milliseconds / 1000)
     if last_part < 0:
         raise PhotoError(f"{path}: no frame of it can be decoded")
+
+
+def _grab_all(cv2: Any, video: Any) -> Iterator[float]:
+    """Grabs each frame, and gives its time in milliseconds. That runs on where joined recordings start theirs anew."""
+    rate = video.get(cv2.CAP_PROP_FPS)
+    step = 1000 / rate if rate > 0 else 0
+    time, offset = -step, 0.0
+    while video.grab():
+        stamp = video.get(cv2.CAP_PROP_POS_MSEC)
+        if stamp == 0:  # Also what OpenCV gives for a frame without a time.
+            time += step
+        else:
+            if stamp + offset < time - _CLOCK_RESET:
+                offset = time + step - stamp
+            time = stamp + offset
+        yield time
 
 
 def count_frames(path: Path, fps: float) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..data.folders import photos_in
 from ..data.images import is_file
+from ..data.videos import check_fps
 from .catalogue import Id
 from .describing.encoded import Encoded
 
@@ -51,6 +52,12 @@ def listed(label: str, values: Any, convert: Callable[[Any], Any]) -> list[Any]:
 def one_or_more(photos: Any) -> list[Any]:
     """Ids, paths or matches."""
     return list(photos) if isinstance(photos, Iterable) and not is_file(photos) else [photos]
+
+
+def checked_fps(fps: float | None) -> float | None:
+    """As Python's own float, since the catalogue would store one of NumPy's as bytes."""
+    check_fps(fps)
+    return None if fps is None else float(fps)
 
 
 def checked_id(id: Any) -> Id:

@@ -19,7 +19,7 @@ from ..data.videos import DEFAULT_FPS, check_fps, is_video, video_frames
 from ..files import PathLike
 from ..models import Model
 from ..text import printable, to_json
-from .arguments import checked_id, listed, listed_photos, one_or_more
+from .arguments import checked_fps, checked_id, listed, listed_photos, one_or_more
 from .catalogue import Catalogue, Id, from_key
 from .describing.distributed import Team
 from .describing.encoded import Encoded, Input
@@ -124,7 +124,7 @@ class Index:
         When most photos are gone at once, as with an unmounted drive, they are kept unless `prune` is set. Videos
         beside photos are passed over until `fps` is given once.
         """
-        check_fps(fps)
+        fps = checked_fps(fps)
         root = self.folder if folder is None else Path(folder).expanduser().resolve()
         if root is None:
             raise ValueError("this index has no folder of photos yet; pass one")
@@ -154,7 +154,7 @@ class Index:
         iterable, such as a camera's frames, is read and stored part by part. A video gives `fps` frames a second, by
         default one, which share its metadata.
         """
-        check_fps(fps)
+        fps = checked_fps(fps)
         summary, tally, done = Summary(), Tally(progress), 0
         items, one = listed_photos(photos, summary.unsupported, videos=fps is not None)
         names = None if ids is None else listed("ids", [ids] if one else ids, checked_id)

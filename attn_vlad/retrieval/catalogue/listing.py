@@ -85,9 +85,12 @@ class Listing:
         query = "SELECT count(DISTINCT coalesce(file, row)) FROM photos WHERE {}"
         return self.catalogue.one(query.format("in_folder")), self.catalogue.one(query.format(_MISSING))
 
-    def missing_files(self) -> Iterator[str]:
-        self.catalogue.temporary(f"missing AS SELECT DISTINCT file FROM photos WHERE {_MISSING} AND file IS NOT NULL")
-        return (from_key(key) for page in self.catalogue.pages("missing") for (key,) in page)
+    def missing_files(self) -> Iterator[tuple[str, int]]:
+        """Each one's name, and how many photos it gave."""
+        self.catalogue.temporary(
+            f"missing AS SELECT file, count(*) FROM photos WHERE {_MISSING} AND file IS NOT NULL GROUP BY file"
+        )
+        return ((from_key(key), count) for page in self.catalogue.pages("missing") for key, count in page)
 
     def delete_missing(self) -> int:
         return self.catalogue.delete_where(_MISSING)

@@ -24,6 +24,11 @@ class VideoRows:
         query = "SELECT time FROM photos WHERE file = ? AND digest = ?"
         return {time for (time,) in self._catalogue.all(query, self._key, digest)}
 
+    def metadata(self, digest: bytes | None) -> str | None:
+        """What its frames share; with a `digest`, only those of that content."""
+        query = f"SELECT metadata FROM photos WHERE {_FRAMES} AND digest = coalesce(?, digest) ORDER BY row DESC"
+        return self._catalogue.one(f"{query} LIMIT 1", self._key, digest)
+
     def begin(self, fps: float) -> None:
         with self._catalogue.transaction(write=True):
             self._catalogue.one(f"UPDATE photos SET fps = ?, complete = 0 WHERE {_FRAMES}", fps, self._key)

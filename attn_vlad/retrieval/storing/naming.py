@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..catalogue import Catalogue, Entry, Id, Known, Status
 
+Place = tuple[Id | None, str | None, float | None]
+
 
 class Arrival(NamedTuple):
     """A photo on its way into the catalogue."""
@@ -21,6 +23,11 @@ class Arrival(NamedTuple):
     fps: float | None = None
     digest: bytes | None = None
     """With `fps`: of a video that the index reads as a whole."""
+
+    @property
+    def place(self) -> Place:
+        """What tells it from the others that come with it."""
+        return self.id, self.file, self.time
 
 
 def file_name(file: Path, folder: Path | None) -> str:

@@ -115,9 +115,10 @@ def _looks_unmounted(listing: Listing, folder: Path) -> bool:
     # A mount point stays behind as an empty folder.
     is_empty: dict[Path, bool] = {}
     count = 0
-    for name in listing.missing_files():
+    for name, photos in listing.missing_files():
         if (parent := (folder / name).parent) not in is_empty:
             nearest = next(above for above in (parent, *parent.parents) if above.is_dir())
             is_empty[parent] = not any(nearest.iterdir())
-        count += is_empty[parent]
+        if is_empty[parent]:
+            count += photos
     return count > _MANY

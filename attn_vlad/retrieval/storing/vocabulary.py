@@ -13,7 +13,7 @@ from ..describing import patches
 from ..describing.encoded import Encoded, Input
 from ..describing.encoder import Encoder, Encodes
 from ..describing.loading import CHUNK, chunks
-from .naming import Arrival
+from .naming import Place
 from .work import Work
 
 # Below this many photos, the vocabulary is refitted whenever the index has doubled. From here on it is kept.
@@ -40,7 +40,7 @@ class Fitter:
         self._features |= features
         self._features = {row: self._features[row] for row in self._catalogue.existing(self._features)}
 
-    def fit_ahead(self, work: Work, team: Encodes | None) -> dict[Arrival, Encoded]:
+    def fit_ahead(self, work: Work, team: Encodes | None) -> dict[Place, Encoded]:
         """If `work` takes the index past `SETTLED`, fit for good to a sample of all photos, stored and coming.
 
         Returns the coming photos of the sample, so that the backbone need not see them again.
@@ -54,12 +54,12 @@ class Fitter:
         logging.getLogger("attn_vlad").info("fitting a vocabulary to %d of the %d photos", SETTLED, final)
         # The stored photos take the negative places.
         places = set(random.Random(catalogue.setting("seed")).sample(range(-count, work.total), SETTLED))
-        arrivals: list[Arrival] = []
+        arrivals: list[Place] = []
 
         def chosen() -> Iterable[Input]:
             for place, (arrival, photo) in enumerate(work.everything()):
                 if place in places:
-                    arrivals.append(arrival)
+                    arrivals.append(arrival.place)
                     yield photo
 
         results = list(chain.from_iterable((team or self._encoder()).encode(chosen(), keep_features=True)))

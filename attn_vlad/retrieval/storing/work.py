@@ -55,13 +55,14 @@ class Video:
         except OSError as error:
             raise PhotoError(f"{self._path}: {error.strerror}") from error
         stored, times = self._rows.times(digest), set[float]()
+        metadata = self._arrival.metadata or self._rows.metadata(digest if self._arrival.replaces else None)
 
         def lacking() -> Iterator[tuple[Arrival, Input]]:
             for arrival, frame in self.frames():
                 assert arrival.time is not None
                 times.add(arrival.time)
                 if arrival.time not in stored:
-                    yield arrival._replace(digest=digest), frame
+                    yield arrival._replace(digest=digest, metadata=metadata), frame
 
         self._rows.begin(self._fps)
         store(lacking())

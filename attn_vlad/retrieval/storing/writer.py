@@ -32,7 +32,7 @@ class Writer:
 
         def store(arrivals: Arrivals, team: Encodes | None = None) -> None:
             if sampled:
-                arrivals = ((a, sampled.pop(a._replace(digest=None), photo)) for a, photo in arrivals)
+                arrivals = ((a, sampled.pop(a.place, photo)) for a, photo in arrivals)
             self._store(iter(arrivals), summary, tally, team, is_short=work.total <= CHUNK)
 
         store(work.photos(), team)
