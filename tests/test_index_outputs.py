@@ -175,3 +175,8 @@ def test_a_folder_of_videos_is_a_query_and_hloc_takes_no_video_for_one(cli, mode
     for command in ("pairs index -o pairs.txt", "export index -o global.h5"):
         assert "is a video" in cli(f"{command} --queries clips/walk.avi", 1).err
     assert len(Path("pairs.txt").read_text().splitlines()) == len(earlier) == 2
+
+
+def test_a_lone_video_is_named_without_the_folders_above_it(cli, model):
+    cli(["index", str(write_video(Path("My Videos/drive.avi"), range(4))), "-o", "index", "--model", str(model)])
+    assert pairs(cli)[0] == ("drive.avi#t=0.000", "drive.avi#t=1.000")

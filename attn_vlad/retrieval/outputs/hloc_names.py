@@ -46,6 +46,8 @@ class Names:
         home = self._folder or (Path(os.path.commonpath([file.parent for file in files])) if files else None)
         if root is not None:
             self.root: Path | None = _absolute(root)
+        elif queries is None and all(map(is_video, files)):
+            self.root = home  # Or white space in a folder above a lone video would leave out all its frames.
         elif queries is None or separate_roots or home is None:
             self.root = self._folder
         else:
