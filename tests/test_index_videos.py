@@ -200,3 +200,9 @@ def test_a_rate_is_any_kind_of_number(index, fps):
     assert index.update(fps=fps) == Summary(added=6)
     write_video(index.folder / "later.avi", range(30, 33))
     assert index.update() == Summary(added=3)
+
+
+def test_a_removed_frame_comes_back_like_a_removed_photo(index):
+    index.update(fps=1)
+    index.remove(["walk.avi#t=1.000", "000.png"])
+    assert index.update() == Summary(added=2)

@@ -187,6 +187,7 @@ class Index:
             rows = [self._rows(photo) for photo in photos]
             if [] in rows:
                 raise KeyError(f"the index has no photo {photos[rows.index([])]!r}")
+            self.catalogue.mark_videos_incomplete(chain.from_iterable(rows))
             for row in chain.from_iterable(rows):
                 self.catalogue.delete(row)
 

@@ -156,6 +156,11 @@ class Catalogue(Database):
         self._add_to_count(-deleted)
         return deleted
 
+    def mark_videos_incomplete(self, rows: Iterable[int]) -> None:
+        """Those that have a frame among `rows`."""
+        videos = f"SELECT file FROM photos WHERE row {_AMONG} AND complete"
+        self.one(f"UPDATE photos SET complete = 0 WHERE file IN ({videos})", json.dumps(list(rows)))
+
     def detach(self, row: int) -> None:
         """Keep a photo whose file now holds another, like a frame from memory."""
         self.one("UPDATE photos SET file = NULL, in_folder = 0, named = 1 WHERE row = ?", row)
