@@ -11,6 +11,8 @@ from attn_vlad.data.samples import Images, WholePhotos
 from attn_vlad.data.splits import retrieval_splits
 from attn_vlad.training import MetricLearning, Recipe, script
 
+DEFAULTS = Recipe(frozen_epochs=0, epochs=10, pool_lr=1e-3, sharpness=1.0)
+
 
 def main(arguments):
     splits = retrieval_splits(arguments.data)
@@ -21,6 +23,6 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    parser = script.parser(__doc__, Recipe(frozen_epochs=0, epochs=10, pool_lr=1e-3, sharpness=1.0))
+    parser = script.parser(__doc__, DEFAULTS)
     parser.add_argument("--miner", type=float, metavar="MARGIN", help="learn from the hard pairs alone; 0.1 is usual")
     script.run(script.add_full_run_options(parser, "gsv-cities"), main)
