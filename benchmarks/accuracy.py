@@ -1,59 +1,64 @@
 """The matched comparison of pooling heads on frozen features, as a table and a plot.
 
-    python -m benchmarks.accuracy [--uc-merced DIR] [--cifar-100 DIR] [--ucf101 DIR] [--plot accuracy.png]
+    python -m benchmarks.accuracy RESULTS [--uc-merced DIR] [--cifar-100 DIR] [--ucf101 DIR] [--caltech-101 DIR]
+        [--dtd DIR] [--seeds 3] [--ablations] [--plot accuracy.png]
 
-Each head gets the same features, schedule and four tuning runs on validation data, then five seeds on the test data.
+Each head gets the same features and schedule, and four tuning runs on each set that has validation data. Caltech-101
+and DTD have none, and take the rates that were best on average. RESULTS keeps the features and each finished run, so
+the same command goes on after a break. Empty it after changing the code.
 """
 
 import argparse
-import itertools
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 import attn_vlad as av
 from attn_vlad.data.samples import Features
-from attn_vlad.training import Classification, Recipe, train
+from attn_vlad.training import Recipe, train
 
 from . import accuracy_data
 from .accuracy_data import Task
-from .timing import print_table
+from .comparing import OURS, Marking, grid, kept, report
 
-CLUSTERS, SEEDS = 32, range(5)
-BASELINE, MATCHED, OURS = "NetVLAD", "NetVLAD, as many parameters", "AttnVLAD, defaults"
-
-
-def attn(attention: str | None, non_local: str | None) -> dict:
-    return {"pool": "attn_vlad", "attention": attention, "non_local": non_local}
-
-
-HEADS: dict[str, dict] = {
+CLUSTERS, CHANNELS, TUNING_SEED = 32, 128, 100
+MATCHED = "NetVLAD, as many parameters"
+SOURCES = {
+    "UC Merced": accuracy_data.uc_merced,
+    "CIFAR-100": accuracy_data.cifar_100,
+    "UCF101": accuracy_data.ucf101,
+    "Caltech-101": accuracy_data.caltech_101,
+    "DTD": accuracy_data.dtd,
+}
+BASELINES: dict[str, dict] = {
     "average": {"pool": "avg"},
     "GeM": {"pool": "gem"},
     "NetVLAD": {"pool": "netvlad"},
     MATCHED: {"pool": "netvlad"},
     "GhostVLAD": {"pool": "ghost_vlad"},
     "ActionVLAD": {"pool": "action_vlad"},
-    OURS: {"pool": "attn_vlad"},
-    "defaults and channel gate": {"pool": "attn_vlad", "attention": "both"},
-    "spatial gate only": attn("spatial", None),
-    "channel gate only": attn("channel", None),
-    "dot only": attn(None, "dot"),
-    "softmax only": attn(None, "softmax"),
-    "covariance only": attn(None, "covariance"),
+    "NeXtVLAD": {"pool": "next_vlad", "reduce_dim": CHANNELS, "groups": 2},
+    "SALAD": {"pool": "salad", "reduce_dim": CHANNELS, "hidden_dim": CHANNELS},
+    "covariance pooling": {"pool": "covariance", "reduce_dim": CHANNELS},
 }
-# The heads without a vocabulary have one rate to tune, and get four values of it.
-VLAD_GRID = [{"head_lr": head, "pool_lr": pool} for head, pool in itertools.product((1.5e-2, 5e-2), (3e-3, 1.5e-2))]
-PLAIN_GRID = [{"head_lr": head} for head in (3e-3, 1e-2, 3e-2, 1e-1)]
-
-
-class Recording(Classification):
-    def metrics(self, outputs: Tensor, labels: Tensor, numbers: Tensor) -> dict[str, float]:
-        self.correct = (outputs.argmax(1) == labels).double()
-        return super().metrics(outputs, labels, numbers)
+HEADS = BASELINES | {OURS: {"pool": "attn_vlad"}}
+# They take AttnVLAD's rates.
+ABLATIONS: dict[str, dict] = {
+    "covariance branch alone": {"pool": "attn_vlad", "attention": None, "non_local": "covariance"},
+    "both gates and dot alone": {"pool": "attn_vlad", "attention": "both", "non_local": "dot"},
+}
+# Outputs differ in length and parameters in scale, so each kind of head has its own four pairs of rates.
+VLAD_GRID = grid(head_lr=(1.5e-2, 5e-2), pool_lr=(3e-3, 1.5e-2))
+GRIDS = {
+    "avg": grid(head_lr=(3e-3, 1e-2, 3e-2, 1e-1)),
+    "gem": grid(head_lr=(3e-3, 1e-2, 3e-2, 1e-1)),
+    "next_vlad": grid(head_lr=(3e-4, 1e-3), pool_lr=(1e-3, 5e-3)),
+    "salad": grid(head_lr=(1.5e-2, 5e-2), pool_lr=(1e-3, 5e-3)),
+    "covariance": grid(head_lr=(3e-3, 1e-2), pool_lr=(1e-3, 5e-3)),
+}
 
 
 def build(task: Task, head: dict) -> av.Model:
@@ -68,9 +73,9 @@ def widened(task: Task, head: dict) -> dict:
     def size(head: dict) -> int:
         return sum(parameter.numel() for parameter in build(task, head).parameters())
 
-    candidates = (head | {"num_clusters": clusters} for clusters in itertools.count(CLUSTERS))
-    target = size(HEADS[OURS])
-    return next(candidate for candidate in candidates if size(candidate) >= target)
+    # From two sizes, since every cluster adds as many parameters.
+    base, one_more = size(head), size(head | {"num_clusters": CLUSTERS + 1})
+    return head | {"num_clusters": CLUSTERS - (base - size(HEADS[OURS])) // (one_more - base)}
 
 
 def correct(task: Task, head: dict, rates: dict, seed: int, samples: Features) -> Tensor:
@@ -78,85 +83,64 @@ def correct(task: Task, head: dict, rates: dict, seed: int, samples: Features) -
     torch.manual_seed(seed)
     model = build(task, head)
     recipe = Recipe(frozen_epochs=task.epochs, epochs=0, batch_size=32, mixed_precision=False, seed=seed)
-    train(model, objective := Recording(), task.training, samples, None, replace(recipe, **rates))
+    train(model, objective := Marking(), task.training, samples, None, replace(recipe, **rates))
     return objective.correct
 
 
-def tune_and_test(task: Task, head: dict) -> tuple[dict, Tensor]:
-    """The rates that are best on validation data, and the test results [seeds, samples] with them."""
-    grid = PLAIN_GRID if head["pool"] in ("avg", "gem") else VLAD_GRID
-    best = max(grid, key=lambda rates: correct(task, head, rates, len(SEEDS), task.validation).mean())
-    return best, torch.stack([correct(task, head, best, seed, task.test) for seed in SEEDS])
+class Comparison:
+    def __init__(self, tasks: dict[str, Task], folder: Path) -> None:
+        self.tasks, self.folder = tasks, folder
+        self.matched = {data: widened(task, HEADS[MATCHED]) for data, task in tasks.items()}
 
+    def marks(self, data: str, name: str, rates: dict, seed: int, split: str) -> Tensor:
+        task = self.tasks[data]
+        if name == "ActionVLAD" and task.test.masks is None:
+            name = "NetVLAD"  # On still images they are one layer.
+        head = self.matched[data] if name == MATCHED else (HEADS | ABLATIONS)[name]
+        settings = {"data": data, "head": head, "rates": rates, "seed": seed, "split": split}
+        return kept(self.folder, settings, partial(correct, task, head, rates, seed, getattr(task, split)))
 
-def resample(differences: Tensor, groups: Tensor, draws: int = 2000) -> Tensor:
-    """Bootstrap means [draws] of `differences` [seeds, samples], drawing both seeds and groups of samples anew."""
-    generator, places = torch.Generator().manual_seed(len(groups)), groups.unique(return_inverse=True)[1]
+    def tuned(self, name: str) -> dict[str, dict]:
+        """For each set, the rates that are best on its validation data or, without any, on the others' together."""
+        candidates = GRIDS.get(HEADS[name]["pool"], VLAD_GRID)
+        scores = {
+            data: torch.stack([self.marks(data, name, rates, TUNING_SEED, "validation").mean() for rates in candidates])
+            for data, task in self.tasks.items()
+            if task.validation is not None
+        }
+        overall = torch.stack(list(scores.values())).mean(0)
+        return {data: candidates[int(scores.get(data, overall).argmax())] for data in self.tasks}
 
-    def counts(size: int) -> Tensor:
-        drawn = torch.randint(size, (draws, size), generator=generator)
-        return torch.zeros(draws, size, dtype=torch.float64).scatter_add_(1, drawn, torch.ones(draws, size).double())
-
-    seeds, samples = counts(len(differences)), counts(int(places.max()) + 1)[:, places]
-    return 100 * (seeds @ differences * samples).sum(1) / (len(differences) * samples.sum(1))
-
-
-def plot(leads: dict[str, Tensor], path: Path) -> None:
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel=f"accuracy less {BASELINE}'s, mean over the data sets, with 95% intervals")
-    axes.axvline(0, color="grey", linewidth=1)
-    for name, (low, middle, high) in reversed(leads.items()):
-        axes.errorbar(middle, name, xerr=[[middle - low], [high - middle]], fmt="o", color="C0")
-    figure.savefig(path, dpi=110)
+    def tested(self, name: str, seeds: int) -> dict[str, Tensor]:
+        """For each set, the marks [seeds, samples]."""
+        return {
+            data: torch.stack([self.marks(data, name, rates, seed, "test") for seed in range(seeds)])
+            for data, rates in self.tuned(OURS if name in ABLATIONS else name).items()
+        }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    sources = {
-        "UC Merced": accuracy_data.uc_merced,
-        "CIFAR-100": accuracy_data.cifar_100,
-        "UCF101": accuracy_data.ucf101,
-    }
-    for source in sources.values():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    for source in SOURCES.values():
         parser.add_argument(f"--{source.__name__.replace('_', '-')}", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--ablations", action="store_true")
     parser.add_argument("--plot", type=Path, default=Path("accuracy.png"))
     arguments = parser.parse_args()
-    tasks = {name: source(root) for name, source in sources.items() if (root := getattr(arguments, source.__name__))}
-    if not tasks:
-        parser.error("name at least one data set")
-
-    results: dict[tuple[str, str], Tensor] = {}
-    for (data, task), (name, head) in itertools.product(tasks.items(), HEADS.items()):
-        if name == "ActionVLAD" and task.test.masks is None:
-            results[data, name] = results[data, "NetVLAD"]  # On still images they are one layer.
-            continue
-        rates, results[data, name] = tune_and_test(task, widened(task, head) if name == MATCHED else head)
-        print(f"{data}, {name}: {100 * results[data, name].mean():.1f} with {rates}", flush=True)
-
-    def lead(name: str, rivals: dict[str, str]) -> Tensor:
-        """The mean over the data sets of a head's lead over its rival on each, between the ends of its interval."""
-        differences = {data: results[data, name] - results[data, rival] for data, rival in rivals.items()}
-        means = torch.stack([resample(differences[data], tasks[data].test_groups) for data in rivals]).mean(0)
-        low, high = means.quantile(torch.tensor([0.025, 0.975]).double())
-        return torch.stack([low, 100 * torch.stack([part.mean() for part in differences.values()]).mean(), high])
-
-    def shown(values: Tensor) -> str:
-        return "{1:+.1f} ({0:+.1f} to {2:+.1f})".format(*values)
-
-    leads = {name: lead(name, dict.fromkeys(tasks, BASELINE)) for name in HEADS}
-    rows = [
-        {"head": name}
-        | {data: 100 * float(results[data, name].mean()) for data in tasks}
-        | {f"mean lead over {BASELINE}": shown(leads[name])}
-        for name in HEADS
-    ]
-    print_table("Test accuracy", rows)
-    baselines = [name for name, head in HEADS.items() if head["pool"] != "attn_vlad"]
-    best = {data: max(baselines, key=lambda name, data=data: results[data, name].mean()) for data in tasks}
-    print(f"\n{OURS} over each data set's best baseline, {best}: {shown(lead(OURS, best))}")
-    for data, rival in best.items():
-        print(f"{data}: {shown(lead(OURS, {data: rival}))}")
-    plot(leads, arguments.plot)
+    tasks = {
+        data: accuracy_data.cached(partial(source, root), arguments.results / f"{source.__name__}.pt")
+        for data, source in SOURCES.items()
+        if (root := getattr(arguments, source.__name__))
+    }
+    if all(task.validation is None for task in tasks.values()):
+        parser.error("name at least one of the first three data sets, on which the rates are chosen")
+    comparison = Comparison(tasks, arguments.results)
+    names = [*HEADS, *(ABLATIONS if arguments.ablations else ())]
+    results = {name: comparison.tested(name, arguments.seeds) for name in names}
+    groups = {data: task.test_groups for data, task in tasks.items()}
+    untouched = [data for data, task in tasks.items() if task.validation is None]
+    report(results, list(BASELINES), groups, arguments.plot, untouched)
 
 
 if __name__ == "__main__":

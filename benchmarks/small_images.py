@@ -1,4 +1,4 @@
-"""CIFAR in memory, so that a small network on two cores does not wait for PNG files."""
+"""Small images in memory, so that a small network on two cores does not wait for PNG files."""
 
 from pathlib import Path
 
@@ -12,16 +12,16 @@ from attn_vlad.data.images import load_pixels
 
 from .accuracy_data import rank_in_class
 
-_AS_STORED = av.Preprocessing((0,) * 3, (1,) * 3, (32, 32))
 _SHIFT = 3
 
 
 class SmallImages:
-    """uint8 pixels [3,32,32], augmented by a shift of up to three pixels and mirroring."""
+    """uint8 pixels [3,side,side], augmented by a shift of up to three pixels and mirroring."""
 
-    def __init__(self, data: splits.Labelled) -> None:
-        self.labels = data.labels
-        self.pixels = torch.stack([load_pixels(file, _AS_STORED).values for file in data.files])
+    def __init__(self, data: splits.Labelled, side: int = 32) -> None:
+        self.labels, self._side = data.labels, side
+        rule = av.Preprocessing((0,) * 3, (1,) * 3, (side, side), "stretch")
+        self.pixels = torch.stack([load_pixels(file, rule).values for file in data.files])
         self._padded = pad(self.pixels, [_SHIFT] * 4, "reflect")
 
     def __len__(self) -> int:
@@ -31,7 +31,7 @@ class SmallImages:
         if not augment:
             return self.pixels[index], None
         top, left, mirror = torch.randint(2 * _SHIFT + 1, (3,)).tolist()
-        crop = self._padded[index, :, top : top + 32, left : left + 32]
+        crop = self._padded[index, :, top : top + self._side, left : left + self._side]
         return crop.flip(2) if mirror % 2 else crop, None
 
 
