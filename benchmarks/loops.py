@@ -61,18 +61,23 @@ def precision_and_recall(task: Task, folder: Path, thresholds: list[float]) -> d
 
 
 def after_a_bad_start(task: Task, folder: Path, kind: str) -> dict[str, object]:
-    """The stream begins with spoilt frames of places far apart, which are searched for as they come."""
+    """The stream begins with spoilt frames from all along the walk, each searched for among those of other places."""
+    step = len(task.database) // SPOILT_FRAMES
     with av.Index.create(folder) as index:
         scores = []
-        for number, frame in enumerate(spoil(task.database[:: len(task.database) // SPOILT_FRAMES], kind)):
+        for number, frame in enumerate(spoil(task.database[::step], kind)):
             seen = index.encode(frame)
-            scores += [match.score for match in index.search(seen, 1)]
-            index.add(seen, f"spoilt {number}")
-        for number, photo in enumerate(task.database):
-            index.add(photo, number)
-        found = [matches[0].id for matches in index.search(task.queries, 1)]
-    hits = [isinstance(id, int) and right[id] for id, right in zip(found, task.right, strict=True)]
-    return {"first frames": kind, "their best score": f"{max(scores):.3f}", "recall@1": 100 * float(np.mean(hits))}
+            scores += [match.score for match in index.search(seen, 1, skip_last=1)]
+            index.add(seen, metadata=number * step)
+        for place, photo in enumerate(task.database):
+            index.add(photo, metadata=place)
+        found = [matches[0].metadata for matches in index.search(task.queries, 1)]
+    return {
+        "first frames": kind,
+        "their best match, median": f"{np.median(scores):.3f}",
+        "highest": f"{max(scores):.3f}",
+        "recall@1": 100 * float(task.right[np.arange(len(found)), found].mean()),
+    }
 
 
 def main() -> None:

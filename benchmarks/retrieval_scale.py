@@ -1,4 +1,4 @@
-"""The FAISS stage on a million descriptors, which are generated as a stream from those of an index.
+"""The search by descriptors among a million descriptors, which are generated as a stream from those of an index.
 
     python -m benchmarks.retrieval_scale INDEX QUERIES [--count 1000000]
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import attn_vlad as av
-from attn_vlad.ops.products import product
+from attn_vlad.retrieval.searching.adaptation import Adaptation
 from attn_vlad.retrieval.searching.vectors import Vectors
 
 from .timing import machine, print_table
@@ -42,7 +42,7 @@ class Mixtures:
         return len(self._parents)
 
     def rows(self, after: int = 0, limit: int = -1) -> list[int]:
-        return list(range(after + 1, self.count() + 1))
+        return list(range(after + 1, self.count() + 1)[: None if limit < 0 else limit])
 
     def existing(self, rows: Iterable[int]) -> list[int]:
         return list(rows)
@@ -54,14 +54,12 @@ class Mixtures:
         return normalize(mixed, out=mixed)
 
 
-def exact_best(source: Mixtures, queries: Tensor) -> Tensor:
-    best, rows, columns = (
-        torch.full((len(queries),), -2.0),
-        torch.zeros(len(queries), dtype=torch.long),
-        queries.T.contiguous(),
-    )
+def exact_best(source: Mixtures, adaptation: Adaptation, queries: Tensor) -> Tensor:
+    directions = adaptation.directions(queries)
+    best, rows = torch.full((len(queries),), -2.0), torch.zeros(len(queries), dtype=torch.long)
     for start in range(1, source.count() + 1, 512):
-        top = product(source.descriptors(range(start, min(start + 512, source.count() + 1))), columns[None])[0].max(0)
+        block = source.descriptors(range(start, min(start + 512, source.count() + 1)))
+        top = adaptation.scores(directions, block).max(0)
         best, rows = best.maximum(top.values), torch.where(top.values > best, top.indices + start, rows)
     return rows
 
@@ -81,14 +79,14 @@ def main() -> None:
         "real photos": index.describe(arguments.queries),
         "mixtures": Mixtures(real, len(real) + 200, seed=1).descriptors(range(len(real) + 1, len(real) + 201)),
     }
-    answers = exact_best(source, torch.cat(list(kinds.values()))).split([len(queries) for queries in kinds.values()])
 
     start = time.perf_counter()
-    vectors = Vectors.compressed(source)
+    vectors = Vectors.start(source, real.shape[1])
     vectors.catch_up(source)
     print(f"{source.count()} descriptors from {len(real)} photos, compressed in {time.perf_counter() - start:.0f} s")
+    answers = exact_best(source, vectors.adaptation(source), torch.cat(list(kinds.values())))
     rows = []
-    for (kind, queries), right in zip(kinds.items(), answers, strict=True):
+    for (kind, queries), right in zip(kinds.items(), answers.split(list(map(len, kinds.values()))), strict=True):
         times, hits = [], 0
         for query, row in zip(queries, right.tolist(), strict=True):
             start = time.perf_counter()

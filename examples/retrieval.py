@@ -13,7 +13,7 @@ if len(sys.argv) != 3:
     sys.exit(__doc__)
 database, queries = map(Path, sys.argv[1:])
 
-# Pretrained DINOv2-S under AttnVLAD, whose vocabulary is fitted to the database. Give a lasting path to keep the index.
+# Pretrained DINOv2-S under NetVLAD, with the vocabulary that comes with it. Give a lasting path to keep the index.
 with tempfile.TemporaryDirectory() as scratch, av.Index.build(database, Path(scratch) / "index") as index:
     files = av.list_photos([queries])
     for query, matches in zip(files, index.search(files, k=3), strict=True):

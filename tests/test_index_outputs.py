@@ -35,7 +35,7 @@ def _images(cli):
 
 
 def pairs(cli, options=""):
-    cli(f"pairs index -o pairs.txt --min-score -1 {options}")
+    cli(f"pairs index -o pairs.txt {options}")
     return [tuple(line.split(" ")) for line in Path("pairs.txt").read_text().splitlines()]
 
 
