@@ -117,7 +117,7 @@ def test_exclude_takes_ids_paths_and_matches_and_min_score_cuts(index, tmp_path)
         assert ids(index.search(frame(3), 9, exclude=exclude)) == [id for id in ids(everything) if id != "door"]
     assert 0 not in ids(index.search(frame(0), exclude=0))
     assert index.search(frame(3), 9, min_score=everything[3].score) == everything[:4]
-    for name, value in (("skip_last", -1), ("min_score", float("nan"))):
+    for name, value in (("skip_last", -1), ("rerank", -1), ("min_score", float("nan"))):
         with pytest.raises(ValueError, match=name):
             index.search(frame(3), **{name: value})
 

@@ -331,10 +331,10 @@ class Index:
             )
         return photo
 
-    def _queries(self, photos: Any, fps: float) -> tuple[Iterable[Any], bool]:
+    def _queries(self, photos: Any, fps: float | None) -> tuple[Iterable[Any], bool]:
         """The photos, and whether the caller gave a single one."""
         if is_file(photos) and is_video(photos) and not Path(photos).expanduser().is_dir():
-            return video_frames(photos, fps), False
+            return video_frames(photos, DEFAULT_FPS if fps is None else fps), False
         items, one = listed_photos(photos)
         return map(self._checked, items), one
 

@@ -37,7 +37,7 @@ class Match:
     path: Path | None
     """The photo's or the video's file. None for a frame from memory."""
     score: float
-    """1 for the same photo."""
+    """1 for the same photo, unless that is blank."""
     metadata: Any = None
     time: float | None = None
     """For a frame of a video: seconds from its start."""
@@ -118,6 +118,7 @@ class Searcher:
 
     def shortlist(self, k: int, rerank: bool | int) -> int:
         """How many candidates are compared patch by patch."""
+        check_count("rerank", int(rerank), least=0)
         if not self._catalogue.keeps_patches():
             return 0
         return max(k, SHORTLIST) if rerank is True else int(rerank)
