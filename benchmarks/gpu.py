@@ -27,9 +27,9 @@ from torch import Tensor
 
 from attn_vlad.ops.kernels import planner, tuning
 
-from . import baselines
 from .checking import check_same
-from .layers import Shape, as_job, build_layers
+from .layers import baselines
+from .layers.cpu import Shape, as_job, build_layers
 from .timing import Job, interleave, machine, peak_bytes, print_table
 
 SHAPES = [

@@ -1,6 +1,6 @@
 """Files like the releases of MegaLoc, SALAD, BoQ, SuperVLAD and VLAD-BuFF, and what their descriptors must be.
 
-The keys and formulas are the documented ones, with stock torch modules. benchmarks/imports.py runs the projects' code.
+The keys and formulas are the documented ones, with stock torch modules. benchmarks/importing runs the projects' code.
 """
 
 from collections.abc import Callable

@@ -7,7 +7,7 @@ import torch
 import attn_vlad as av
 from attn_vlad.retrieval.describing import default_model
 from attn_vlad.retrieval.storing import storage
-from benchmarks.loops import SPOILERS, spoil
+from benchmarks.search.loops import SPOILERS, spoil
 from tools.make_vocabulary import make_vocabulary
 
 

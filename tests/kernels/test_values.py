@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 import attn_vlad as av
 from attn_vlad import ops
-from benchmarks import baselines
+from benchmarks.layers import baselines
 
 from ..cases import LAYERS, assert_same, cases, perturb, run
 from .examples import DEVICE, GPU, clustered, needs_gpu, numpy_warnings, processors

@@ -1,6 +1,6 @@
 """Linear probes on the five-convolution network after each self-supervised objective, at an equal budget.
 
-python -m benchmarks.self_supervision --cifar-10 DIR --cifar-100 DIR
+python -m benchmarks.features.self_supervision --cifar-10 DIR --cifar-100 DIR
 
 It trains on CIFAR-10 without labels. The probe's stage and penalty are chosen on validation data.
 """
@@ -15,9 +15,9 @@ from torch.nn.functional import adaptive_avg_pool2d
 import attn_vlad as av
 from attn_vlad.training import MixedRotations, Recipe, Rotation, RotationAndColour, train
 
+from ..timing import print_table
+from ..training.small_images import SmallImages, cifar
 from .probes import Split, linear_probe, spread
-from .small_images import SmallImages, cifar
-from .timing import print_table
 
 SEEDS, IMAGES, EPOCHS = range(3), 8000, 10
 OBJECTIVES = {

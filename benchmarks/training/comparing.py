@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attn_vlad.training import Classification
 
-from .timing import machine, print_table
+from ..timing import machine, print_table
 
 OURS = "AttnVLAD"
 

@@ -1,6 +1,6 @@
 """Recall@1 of the default index on Gardens Point (Arren Glover, 2014), saved in grey as files of more than 8 bits.
 
-python -m benchmarks.deep_images DATA/gardens_point
+python -m benchmarks.search.deep_images DATA/gardens_point
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """k-means beside FAISS's on real local descriptors, and whitening at the original NetVLAD's size.
 
-python -m benchmarks.fitting PHOTOS [--whitening]
+python -m benchmarks.layers.fitting PHOTOS [--whitening]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 import attn_vlad as av
 from attn_vlad.layers.kmeans import kmeans, top_scores
 
-from .timing import machine, print_table, wall_clock
+from ..timing import machine, print_table, wall_clock
 
 # Points and clusters. FAISS is given every point, as ours is.
 SIZES, SEEDS, ITERATIONS = ((5_000, 32), (50_000, 64), (50_000, 256), (500_000, 64)), range(3), (10, 25, 50, 100)

@@ -1,6 +1,6 @@
 """UC Merced with three pretrained networks, alone and combined, under a linear classifier.
 
-python -m benchmarks.several_backbones --uc-merced DIR
+python -m benchmarks.features.several_backbones --uc-merced DIR
 
 Each training image also appears in its three other quarter turns. Every seed draws other training images.
 """
@@ -15,9 +15,9 @@ import attn_vlad as av
 from attn_vlad.data.splits import class_folders
 from attn_vlad.ops import has_bfloat16
 
-from .accuracy_data import rank_in_class
+from ..timing import print_table
+from ..training.accuracy_data import rank_in_class
 from .probes import linear_probe, spread
-from .timing import print_table
 
 SEEDS, SIZES = range(5), (32, 64, 128, 256, 512)
 # Images of each class. A seed draws its training and validation images from the pool, which has no test image.

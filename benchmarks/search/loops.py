@@ -1,6 +1,6 @@
 """What a re-ranked score means: the threshold's precision and recall, spoilt frames, and a stream's first frames.
 
-    python -m benchmarks.loops [--gardens-point DIR] [--corridor DIR] [--london DIR]
+    python -m benchmarks.search.loops [--gardens-point DIR] [--corridor DIR] [--london DIR]
 
 Each query is asked twice: once as it is, and once with all photos near its place left out, where any loop is false.
 """
@@ -15,9 +15,9 @@ from PIL import Image, ImageFilter
 
 import attn_vlad as av
 
-from . import search_tasks
-from .search_tasks import Task
-from .timing import machine, print_table
+from ..timing import machine, print_table
+from . import tasks
+from .tasks import Task
 
 SPOILT_FRAMES = 20
 # From RGB values [H,W,3] to what a camera might give instead, before its noise.
@@ -82,12 +82,12 @@ def after_a_bad_start(task: Task, folder: Path, kind: str) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    search_tasks.add_arguments(parser)
+    tasks.add_arguments(parser)
     parser.add_argument("--thresholds", type=float, nargs="+", default=[av.LOOP_THRESHOLD])
     parser.add_argument("--bad-starts", action="store_true", help="on the first set")
     arguments = parser.parse_args()
     print(machine())
-    places = [task for task in search_tasks.tasks(arguments) if task.nearby is not None]
+    places = [task for task in tasks.tasks(arguments) if task.nearby is not None]
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         rows = [precision_and_recall(task, scratch / str(n), arguments.thresholds) for n, task in enumerate(places)]

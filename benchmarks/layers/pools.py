@@ -1,9 +1,10 @@
 """SALAD, BoQ, SuperVLAD, burstiness, NeXtVLAD and covariance pooling, beside their formulas in plain PyTorch.
 
-python -m benchmarks.pools [--pools salad boq] [--no-compile] [--sources FOLDER... --dinov2 FOLDER]
+python -m benchmarks.layers.pools [--pools salad boq] [--no-compile] [--sources FOLDER... --dinov2 FOLDER]
 
 On the CPU in float32. "forward" is in eval mode without gradients. "with backward" is in training mode, and gives the
-gradients of the input and all weights. `--sources`, as for benchmarks.imports, adds those projects' own layers.
+gradients of the input and all weights. `--sources`, as for benchmarks.importing.differences, adds those projects' own
+layers.
 """
 
 import argparse
@@ -18,9 +19,9 @@ from torch import Tensor, nn
 
 import attn_vlad as av
 
+from ..checking import check_same, disturb
+from ..timing import Job, interleave, machine, print_table, wall_clock
 from . import plain_pools
-from .checking import check_same, disturb
-from .timing import Job, interleave, machine, print_table, wall_clock
 
 
 class Case(NamedTuple):
@@ -58,7 +59,7 @@ class Contender(NamedTuple):
 
 def source_layers(folders: list[Path], dinov2: Path | None) -> dict[str, Contender]:
     """By the name of the release."""
-    from .sources import releases
+    from ..importing.sources import releases
 
     layers = {}
     for release in (release for folder in folders for release in releases(folder.resolve(), dinov2)):

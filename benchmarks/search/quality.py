@@ -1,6 +1,6 @@
 """Recall@1 of a new index with default settings, beside other ways to use the same backbone at the same size.
 
-python -m benchmarks.retrieval_quality [--gardens-point DIR] [--corridor DIR] [--london DIR] [--caltech DIR] ...
+python -m benchmarks.search.quality [--gardens-point DIR] [--corridor DIR] [--london DIR] [--caltech DIR] ...
 """
 
 import argparse
@@ -17,10 +17,10 @@ from torch.nn.functional import normalize
 
 import attn_vlad as av
 
-from . import search_tasks
+from ..timing import machine, print_table
+from . import tasks
 from .plain_pipeline import BACKBONE, hard_vlad
-from .search_tasks import Task
-from .timing import machine, print_table
+from .tasks import Task
 
 SHORTLIST = 20
 Rankings = list[list[int]]
@@ -71,13 +71,13 @@ def result(task: Task, rankings: Rankings) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    search_tasks.add_arguments(parser)
+    tasks.add_arguments(parser)
     parser.add_argument("--baselines", action="store_true")
     parser.add_argument("--fit-vocabulary", action="store_true", help="also with each database's own words")
     arguments = parser.parse_args()
     print(machine())
     rows = defaultdict[str, dict[str, str]](dict)
-    for task in search_tasks.tasks(arguments):
+    for task in tasks.tasks(arguments):
         methods = dict(baselines(task)) if arguments.baselines else {}
         methods |= dict(ours(task))
         if arguments.fit_vocabulary:

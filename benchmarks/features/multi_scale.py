@@ -1,6 +1,6 @@
 """The five-convolution network from scratch, with and without multi-scale fusion and self-attention.
 
-python -m benchmarks.multi_scale --cifar-10 DIR --cifar-100 DIR
+python -m benchmarks.features.multi_scale --cifar-10 DIR --cifar-100 DIR
 """
 
 import argparse
@@ -13,9 +13,9 @@ import torch
 import attn_vlad as av
 from attn_vlad.training import Classification, Recipe, train
 
+from ..timing import print_table
+from ..training.small_images import SmallImages, cifar
 from .probes import spread
-from .small_images import SmallImages, cifar
-from .timing import print_table
 
 SEEDS, IMAGES, EPOCHS = range(3), 8000, 5
 BACKBONES = {

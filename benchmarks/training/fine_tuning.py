@@ -1,7 +1,8 @@
 """Recall@1 on unseen places, before and after training with the defaults of examples/train_retrieval.py.
 
-    python -m benchmarks.fine_tuning gardens-point DIR [--backbone NAME] [--image-size SIDE]
-    python -m benchmarks.fine_tuning london DIR [--backbone NAME] [--features STAGE] [--image-size SIDE] [--epochs N]
+    python -m benchmarks.training.fine_tuning gardens-point DIR [--backbone NAME] [--image-size SIDE]
+    python -m benchmarks.training.fine_tuning london DIR [--backbone NAME] [--features STAGE] [--image-size SIDE]
+        [--epochs N]
 
 Gardens Point's DIR holds the three walks. London's holds database/ and query/ of Mapillary SLS, each with a JSON file
 that lists `im_paths` and `loc` (east, north, heading). The model after the last epoch is measured, and is not saved.
@@ -23,7 +24,7 @@ from attn_vlad.data.samples import Images, WholePhotos
 from attn_vlad.training import MetricLearning, train
 from examples.train_retrieval import DEFAULTS
 
-from .timing import machine
+from ..timing import machine
 
 WALKS = ("day_left", "day_right", "night_right")
 # So neighbouring frames match in training, and an answer is right within two frames.

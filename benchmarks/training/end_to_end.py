@@ -1,6 +1,6 @@
 """The matched comparison of pooling heads with the whole network trained from scratch.
 
-    python -m benchmarks.end_to_end RESULTS --imagenette DIR --tiny-imagenet DIR [--tune-only]
+    python -m benchmarks.training.end_to_end RESULTS --imagenette DIR --tiny-imagenet DIR [--tune-only]
 
 Each head gets the same narrow ResNet-10 with an 8×8 map of 128 channels, four tuning runs on each set's validation
 data, and then three seeds on its test data. All of it takes about three hours of one core. RESULTS keeps each finished
@@ -20,11 +20,11 @@ import attn_vlad as av
 from attn_vlad.data import splits
 from attn_vlad.training import Recipe, train
 
+from ..timing import print_table
 from .accuracy import CHANNELS, CLUSTERS, HEADS, TUNING_SEED
 from .accuracy_data import rank_in_class
 from .comparing import OURS, Marking, grid, kept, report
 from .small_images import SmallImages
-from .timing import print_table
 
 SIDE, SEEDS, TRAINING, VALIDATION = 64, 3, 3000, 1000
 NETWORK = {"channels": [32, 64, CHANNELS, CHANNELS], "stem_width": 16, "output_stride": 8}

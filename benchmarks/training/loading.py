@@ -1,6 +1,6 @@
 """Training images per second from one core: our loader beside timm's, with the same augmentation.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.loading DIR...
+    OMP_NUM_THREADS=1 python -m benchmarks.training.loading DIR...
 
 Each DIR holds class folders. Both loaders run in this process, and end at a uint8 batch of 224-pixel crops: timm's is
 taken from under its prefetcher, which would normalise on the GPU.
@@ -19,7 +19,7 @@ from attn_vlad.data.labelled import Labelled
 from attn_vlad.data.samples import Images
 from attn_vlad.training.batches import Loader, create_accelerator
 
-from .timing import interleave, machine, print_table
+from ..timing import interleave, machine, print_table
 
 IMAGES, BATCH, SIDE, MIN_CROP = 128, 64, 224, 0.35
 # Our options, and timm's. Its RandAugment gets torchvision's strength and count, but has a list of its own.

@@ -1,6 +1,6 @@
 """The layers on the CPU in fp32, beside the loop, the matmul form (eager and compiled) and the bare products.
 
-python -m benchmarks.layers [--passes forward backward] [--shapes 0 3] [--no-compile]
+python -m benchmarks.layers.cpu [--passes forward backward] [--shapes 0 3] [--no-compile]
 """
 
 import argparse
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 import attn_vlad as av
 
+from ..checking import check_same, disturb
+from ..timing import Job, interleave, machine, peak_bytes, print_table
 from . import baselines
-from .checking import check_same, disturb
-from .timing import Job, interleave, machine, peak_bytes, print_table
 
 
 class Shape(NamedTuple):

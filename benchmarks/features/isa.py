@@ -1,6 +1,6 @@
 """Stacked ISA on UCF101's split 1 against random orthonormal filters, under a bag of words and under VLAD.
 
-python -m benchmarks.isa --ucf101 DIR [--plot isa.png]
+python -m benchmarks.features.isa --ucf101 DIR [--plot isa.png]
 
 The groups from g21 on are held out of the training list. They choose each head's threshold, with the first seed.
 """
@@ -24,10 +24,10 @@ from attn_vlad.layers.kmeans import kmeans, top_scores
 from attn_vlad.layers.vocabulary import sample_rows
 from attn_vlad.training import Classification, Recipe, train
 
+from ..timing import print_table
+from ..training.accuracy_data import groups
 from . import isa_pictures
-from .accuracy_data import groups
 from .probes import spread
-from .timing import print_table
 
 SEEDS, SIZE, FRAMES, DROPS, WORDS = range(3), (76, 100), 30, (0.0, 0.1, 0.3), 1000
 

@@ -1,8 +1,8 @@
 """The photos per second that all of indexing but the backbone sustains: reading, pooling, packing and writing.
 
-python -m benchmarks.indexing_overhead PHOTOS [--commits 3018199]
+python -m benchmarks.search.indexing_overhead PHOTOS [--commits 3018199]
 
-The model has the default one's shapes, but its backbone hands back features that were made beforehand. On a GPU the
+The model is one that every version can build, and its backbone hands back features made beforehand. On a GPU the
 pooling and the packing would not be the CPU's work, so a second row makes the pooling free too. The last row has
 tiny photos and features in a GPU's batches: what is left is Python's time per photo, which threads cannot share.
 `--commits` measures earlier versions too, each in its own process.
@@ -28,9 +28,9 @@ from PIL import Image
 
 import attn_vlad as av
 
-from .timing import Job, machine, print_table
+from ..timing import Job, machine, print_table
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PHOTOS, QUERIES, ROUNDS = 256, 30, 3
 
 
@@ -113,7 +113,14 @@ def measure_commit(commit: str, photos: Path) -> None:
         with tarfile.open(fileobj=io.BytesIO(archive)) as package:
             package.extractall(temporary, filter="data")
         shutil.copytree(ROOT / "benchmarks", Path(temporary) / "benchmarks")
-        command = [sys.executable, "-m", "benchmarks.indexing_overhead", str(photos.resolve()), "--title", commit]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.search.indexing_overhead",
+            str(photos.resolve()),
+            "--title",
+            commit,
+        ]
         subprocess.run(command, cwd=temporary, env=os.environ | {"PYTHONPATH": temporary}, check=True)
 
 

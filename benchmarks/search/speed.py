@@ -1,6 +1,6 @@
 """Photos per second beside the plain pipeline, and the time to re-index an unchanged folder.
 
-python -m benchmarks.retrieval_speed PHOTOS
+python -m benchmarks.search.speed PHOTOS
 """
 
 import argparse
@@ -18,8 +18,8 @@ from PIL import Image
 import attn_vlad as av
 from attn_vlad.retrieval.describing.default_model import retrieval_model
 
+from ..timing import interleave, machine, print_table
 from .plain_pipeline import PlainPipeline, hard_vlad
-from .timing import interleave, machine, print_table
 
 
 def enlarge(files: list[Path], folder: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """A robot's time per frame (encode, search, add) at 500 frames and at 10,000, and its slowest frame on the way.
 
-python -m benchmarks.stream PHOTOS
+python -m benchmarks.search.stream PHOTOS
 
 The timed frames are real photos, the same at both sizes. The frames in between are mixtures of other photos' encodings.
 Each of those is added by its own call, and to save time only every 50th is searched for; that search also takes in the
@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 import attn_vlad as av
 from attn_vlad.retrieval import Encoded
 
-from .timing import machine, print_table, wall_clock
+from ..timing import machine, print_table, wall_clock
 
 TIMED, MIXED, SEARCH_EVERY, SKIP_LAST = 20, 48, 50, 20
 

@@ -1,7 +1,7 @@
 """The matched comparison of pooling heads on frozen features, as a table and a plot.
 
-    python -m benchmarks.accuracy RESULTS [--uc-merced DIR] [--cifar-100 DIR] [--ucf101 DIR] [--caltech-101 DIR]
-        [--dtd DIR] [--seeds 3] [--ablations] [--plot accuracy.png]
+    python -m benchmarks.training.accuracy RESULTS [--uc-merced DIR] [--cifar-100 DIR] [--ucf101 DIR]
+        [--caltech-101 DIR] [--dtd DIR] [--seeds 3] [--ablations] [--plot accuracy.png]
 
 Each head gets the same features and schedule, and four tuning runs on each set that has validation data. Caltech-101
 and DTD have none, and take the rates that were best on average. RESULTS keeps the features and each finished run, so

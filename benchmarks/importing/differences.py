@@ -1,6 +1,6 @@
 """Each import's descriptor of a real photo, beside that of its source's own code.
 
-python -m benchmarks.imports SOURCE_FOLDER... [--dinov2 FOLDER]
+python -m benchmarks.importing.differences SOURCE_FOLDER... [--dinov2 FOLDER]
 
 A source folder is a checkout of gmberton/MegaLoc, serizba/salad, amaralibey/Bag-of-Queries, Lu-Feng/SuperVLAD or
 Ahmedest61/VLAD-BuFF. The script fails if a value differs by more than 1e-4.
@@ -19,8 +19,8 @@ from torchvision.transforms import Compose
 
 import attn_vlad as av
 
+from ..timing import print_table
 from .sources import Release, releases
-from .timing import print_table
 
 TOLERANCE = 1e-4
 

@@ -1,6 +1,6 @@
 """The search by descriptors among a million descriptors, which are generated as a stream from those of an index.
 
-    python -m benchmarks.retrieval_scale INDEX QUERIES [--count 1000000]
+    python -m benchmarks.search.scale INDEX QUERIES [--count 1000000]
 
 The collection holds the index's real descriptors, and mixtures of them: each of 32 blocks of a mixture comes from one
 of three random photos, so that it resembles each about as much as another view of a place does. The queries are the
@@ -22,7 +22,7 @@ import attn_vlad as av
 from attn_vlad.retrieval.searching.adaptation import Adaptation
 from attn_vlad.retrieval.searching.vectors import Vectors
 
-from .timing import machine, print_table
+from ..timing import machine, print_table
 
 BLOCKS = 32
 

@@ -1,9 +1,9 @@
 """The gates and the "dot" branch on composed images, where they should matter. There is validation data only.
 
-    python -m benchmarks.accuracy_gates RESULTS --cifar-100 DIR --uc-merced DIR [--seeds 2]
+    python -m benchmarks.training.accuracy_gates RESULTS --cifar-100 DIR --uc-merced DIR [--seeds 2]
 
 Objects come from the first 20 classes of CIFAR-100's training folder, and clutter from UC Merced. The features and the
-heads are those of benchmarks.accuracy, and RESULTS keeps them in the same way.
+heads are those of benchmarks.training.accuracy, and RESULTS keeps them in the same way.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from attn_vlad.data import splits
 
+from ..timing import print_table
 from .accuracy import correct
 from .accuracy_data import Task, cached, frozen_features, rank_in_class
 from .comparing import kept
-from .timing import print_table
 
 SIDE, CLASSES, TRAINING, VALIDATION = 128, 20, 30, 50
 RATES, GATE_RATES = {"head_lr": 5e-2, "pool_lr": 3e-3}, (1e-3, 3e-2)

@@ -1,0 +1,1 @@
+"""The sources of local features other than a stock backbone."""

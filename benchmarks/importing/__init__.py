@@ -1,0 +1,1 @@
+"""Imported models beside their own projects' code."""

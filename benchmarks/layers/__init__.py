@@ -1,0 +1,1 @@
+"""The speed of the pooling layers on a CPU."""

@@ -1,0 +1,1 @@
+"""The accuracy of trained models, and the speed of loading."""
