@@ -11,7 +11,7 @@ from ...ops.reference import reciprocal
 from ..describing import patches
 
 LOOP_THRESHOLD = 0.12
-"""The re-ranked score from which the default model's best match is nearly always the same place."""
+"""A re-ranked score from which to take the default model's match for a revisit. Raise it where places look alike."""
 
 _REACH = 2  # Patches within this many rows and columns are neighbours.
 _ONE_SIDED = 0.25  # The worth of a match whose other patch prefers a third.
