@@ -39,7 +39,17 @@ def as_size(size: ImageSize) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a photo becomes a model's input: resized, scaled to [0,1], minus `mean`, over `std`."""
+    """How a photo becomes a model's input [C,H,W]: resized, scaled to run from 0 to 1, minus `mean`, over `std`.
+
+    Every model has one as `model.preprocessing`, and `read_photo` applies it.
+
+    Examples:
+        >>> rule = av.Preprocessing(mean=(0.5,) * 3, std=(0.5,) * 3, size=(224, 224), multiple=32)
+        >>> rule.size_for(480, 640)
+        (192, 256)
+        >>> rule.normalize(torch.tensor([[0, 102, 255]]))  # One pixel.
+        tensor([[-1.0000, -0.2000,  1.0000]])
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -75,7 +85,7 @@ class Preprocessing:
         return replace(self, size=as_size(size), resize="area" if self.resize == "keep" else self.resize)
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
-        """The input size for a photo of this size. Beyond 8:1, a panorama is squeezed."""
+        """The input's (height, width) for a photo of this size. Beyond 8:1, a panorama is squeezed."""
         if self.resize == "stretch":
             return self.size[0], self.size[1]
         if self.resize == "keep":
@@ -99,6 +109,17 @@ class Backbone(Recorded):
     """A source of features: images [B,C,H,W] to a map [B,D,h,w] or tokens [B,N,D].
 
     A subclass must give only `forward`. With `takes_clips`, its input and its map each gain an axis T.
+
+    Examples:
+        >>> class Patches(av.Backbone):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.embed = torch.nn.Conv2d(3, 32, 16, stride=16)
+        ...
+        ...     def forward(self, images):
+        ...         return self.embed(images)
+        >>> av.create_model(Patches(), pool="avg")(torch.randn(2, 3, 64, 64)).shape
+        torch.Size([2, 32])
     """
 
     dim: int
@@ -143,6 +164,7 @@ class Backbone(Recorded):
         return next(floats, torch.empty(0))
 
     def find_shape(self) -> None:
+        """Set `dim` and `position_axes` by a trial input, unless the subclass has set them."""
         if not hasattr(self, "dim") or not hasattr(self, "position_axes"):
             with evaluating(self), torch.no_grad():
                 output = self(self.example())
@@ -176,6 +198,7 @@ class Backbone(Recorded):
         return {f"{name}.{inner}" for name, part in named for inner in part.no_weight_decay()}
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute the activations in the backward pass, instead of keeping them, in the parts that can."""
         parts: list[Any] = [part for part in self.children() if hasattr(part, "set_grad_checkpointing")]
         if enable and not parts:
             raise NotImplementedError(f"{type(self).__name__} has no gradient checkpointing; timm's backbones do")
@@ -243,6 +266,14 @@ def register_backbone(name: str) -> Callable[[Subclass], Subclass]:
     """A decorator that gives a `Backbone` subclass the name that models are built, saved and loaded by.
 
     If its constructor has the argument `pretrained`, it gets that of `create_model`, and False when a model is loaded.
+
+    Examples:
+        >>> @av.register_backbone("thumbnail")
+        ... class Thumbnail(av.Backbone):
+        ...     def forward(self, images):
+        ...         return torch.nn.functional.avg_pool2d(images, 16)
+        >>> av.create_model("thumbnail", pool="avg").descriptor_size
+        3
     """
     return BACKBONES.register(name)
 

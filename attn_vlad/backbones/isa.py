@@ -21,16 +21,24 @@ _SHRINKAGE = 1e-4
 
 
 class StackedISA(Backbone):
-    """Clips [B,3,T,H,W] of consecutive frames, or with `frames=1` images, to maps of both layers' responses.
+    """A backbone that learns without labels, by independent subspace analysis: clips [B,3,T,H,W] to [B,D,t,h,w].
 
-    Call `fit` before building a model on it. A descriptor covers `window` (frames, rows, columns): 2×2×2 patches of
-    the first layer, or 2×2 in an image. Descriptors lie 8 pixels and 4 frames apart.
+    The frames must be consecutive. With `frames=1` it takes images [B,3,H,W] to maps [B,D,h,w]. Call `fit` before
+    building a model on it. A descriptor covers `window` (frames, rows, columns): 2×2×2 patches of the first layer, or
+    2×2 in an image. Descriptors lie 8 pixels and 4 frames apart.
 
     Args:
-        frames, side: the size of the first layer's grey patches.
-        filters: each layer's number of filters. A pair of them gives one channel.
+        frames: the length of the first layer's grey patches.
+        side: their height and width.
+        filters: each layer's number of filters. A pair of them gives one channel, so D is half their sum.
         drop: the share of the training positions that lie under the threshold, and are left out of the pooling.
         image_size: as in `create_model`.
+
+    Examples:
+        >>> images = torch.rand(8, 3, 28, 28)
+        >>> isa = av.StackedISA(frames=1, side=8, filters=(16, 8)).fit(images, steps=2)
+        >>> isa(images).shape
+        torch.Size([8, 12, 3, 3])
     """
 
     activity_quantiles: Tensor
@@ -79,6 +87,7 @@ class StackedISA(Backbone):
         return {"kind": "isa", "name": "stacked_isa", "features": None, "options": options}
 
     def forward(self, x: Tensor) -> Tensor:
+        """Both layers' responses [B,D,t,h,w] or [B,D,h,w], to clips or images with values from 0 to 1."""
         first = self.first_responses(self._grey(x))
         second = pair_norms(self.second(first))
         both = torch.cat([avg_pool3d(first.float(), self.second.kernel_size, self.second.stride).to(second), second], 1)
@@ -111,9 +120,11 @@ class StackedISA(Backbone):
         """Learn both layers, one after the other, from a uniform sample of windows. Returns the backbone.
 
         Args:
-            batches: uint8 pixels, or floats from 0 to 1: one batch, or an iterable of them or of (x, mask) tuples.
+            batches: clips [B,3,T,H,W] or images [B,3,H,W], as uint8 or as floats from 0 to 1. Give one batch, or an
+                iterable of batches or of (x, mask) tuples.
             patches: the size of the sample, which bounds the memory.
-            steps: of gradient descent in each layer. With 0 the filters are random orthonormal ones.
+            steps: the steps of gradient descent in each layer. With 0 the filters are random orthonormal ones.
+            seed: the same seed and data give the same filters.
         """
         check_count("steps", steps, least=0)
         generator = torch.Generator().manual_seed(seed)

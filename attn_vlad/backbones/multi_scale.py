@@ -27,14 +27,21 @@ _HEADS, _HEAD_WIDTH = 2, 32
 
 
 class MultiScale(Backbone):
-    """Images [B,C,H,W] to one map [B,D,h,w] that holds several stages of a timm network.
+    """A backbone from images [B,C,H,W] to one map [B,D,h,w] that holds several stages of a timm network.
 
     Args:
         name: a timm name, or "five_conv".
         stages: their names or numbers. All are resized to the size of the first that is listed.
         merge: "concat" keeps every channel; "add" projects each stage to the widest one's channels, and sums.
         attention: add self-attention over the positions. It starts as the identity.
-        pretrained, image_size, backbone_options: as in `create_model`.
+        pretrained: whether to download the network's weights.
+        image_size: as in `create_model`.
+        backbone_options: keyword arguments for the network's constructor.
+
+    Examples:
+        >>> backbone = av.MultiScale("resnet18", ["layer2", "layer3"], pretrained=False)
+        >>> backbone(torch.randn(2, 3, 64, 64)).shape  # 128 + 256 channels
+        torch.Size([2, 384, 8, 8])
     """
 
     @torch.inference_mode(False)
@@ -92,6 +99,7 @@ class MultiScale(Backbone):
         return MultiScale(name, self.config["features"], pretrained=False, image_size=size, **self.config["options"])
 
     def forward(self, images: Tensor) -> Tensor:
+        """The merged map [B,D,h,w] of normalised images [B,C,H,W]."""
         stages = stage_maps(self.network, images, self._stages)
         maps = [norm(stage) for norm, stage in zip(self.norms, stages, strict=True)]
         if self.projections is not None:

@@ -12,10 +12,17 @@ from .weights import ZeroLinear, linear_weights
 
 
 class SpatialAttention(Resettable):
-    """One weight per position: s_n = 2·sigmoid(u·L2(x_n) + b).
+    """A learnt weight from 0 to 2 for each position of [B,D,H,W], [B,D,T,H,W] or [B,N,D]: 2·sigmoid(u·L2(x_n) + b).
 
-    A following `NetVLAD` undoes the gate with its input L2. Pass it `weights=module.gate(x)` instead, or build it
-    with `normalize_input=False`.
+    A following `NetVLAD` undoes the weights, since it scales each descriptor to unit length. Pass it
+    `weights=module.gate(x)` instead, or build it with `normalize_input=False`.
+
+    Examples:
+        >>> features, attention = torch.randn(2, 32, 7, 7), av.SpatialAttention(32)
+        >>> attention.gate(features).shape
+        torch.Size([2, 7, 7])
+        >>> av.NetVLAD(32, 8)(features, weights=attention.gate(features)).shape
+        torch.Size([2, 256])
     """
 
     def __init__(self, dim: int, *, normalize_input: bool = True, layout: Layout = "auto") -> None:
@@ -44,7 +51,15 @@ class SpatialAttention(Resettable):
 
 
 class ChannelAttention(Resettable):
-    """One weight per sample and channel: g = 2·sigmoid(MLP(mean of x over its positions))."""
+    """A learnt weight from 0 to 2 for each channel of [B,D,H,W], [B,D,T,H,W] or [B,N,D]: 2·sigmoid(MLP(mean of x)).
+
+    The mean is over a sample's positions. The MLP's hidden layer has D / `reduction` units, and at least 8.
+
+    Examples:
+        >>> features, attention = torch.randn(2, 32, 7, 7), av.ChannelAttention(32)
+        >>> attention(features).shape, attention.gate(features).shape
+        (torch.Size([2, 32, 7, 7]), torch.Size([2, 32]))
+    """
 
     def __init__(self, dim: int, *, reduction: int = 16, layout: Layout = "auto") -> None:
         super().__init__()

@@ -21,16 +21,27 @@ _BRANCH_WEIGHTS = {"dot": 0.25, "softmax": 0.5, "covariance": 1.0}
 
 @register_pool("attn_vlad")
 class AttnVLAD(VLAD):
-    """Gated NetVLAD, followed by K² values for each "dot" or "softmax" branch and d² for "covariance".
+    """NetVLAD with attention gates and non-local branches: [B,D,H,W], [B,D,T,H,W] or [B,N,D] to unit vectors.
+
+    A gate learns how much each position or channel counts. A branch describes how positions relate to each other.
+    The output has NetVLAD's K·D values, then K² for each "dot" or "softmax" branch and d² for "covariance".
 
     Args:
+        dim: D, the channels of one local descriptor.
+        num_clusters: K, the number of clusters.
         attention: which gates to learn. They start at exactly 1.
         non_local: one form of `NonLocalCorrelation`, several, or None.
         non_local_dim: d, the width of the branches' projections. By default 64, or D if that is less.
         non_local_weight: λ, the length of a branch beside the unit-length VLAD vector: one number, or one per form.
             By default 0.25 for "dot", 0.5 for "softmax" and 1 for "covariance".
         spatial_target: whether the spatial gate scales a position's "assignment" or its "descriptor".
-        options: those of `VLAD`.
+        **options: those of `VLAD`, which also has the methods.
+
+    Examples:
+        >>> features = torch.randn(2, 32, 7, 7)
+        >>> layer = av.AttnVLAD(32, num_clusters=8).init_from_data(features)
+        >>> layer(features).shape  # 8·32 + 8² + 32²
+        torch.Size([2, 1344])
     """
 
     def __init__(
@@ -64,7 +75,10 @@ class AttnVLAD(VLAD):
 
     @classmethod
     def from_netvlad(cls, layer: Pooling, **options: Any) -> Self:
-        """A layer that starts from a copy of `layer`: its first K·D values are `layer`'s, divided by √(1+λ²)."""
+        """An AttnVLAD that starts from a copy of a trained NetVLAD, GhostVLAD, ActionVLAD or SuperVLAD.
+
+        The first K·D values of its output are those of `layer`, divided by √(1+Σλ²). `options` are the constructor's.
+        """
         if not isinstance(layer, VLAD) or isinstance(layer, AttnVLAD):
             raise TypeError(f"expected a NetVLAD, GhostVLAD, ActionVLAD or SuperVLAD, got {type(layer).__name__}")
         centroids = layer.centroids_or_zeros().detach()
@@ -84,6 +98,7 @@ class AttnVLAD(VLAD):
 
     @property
     def out_features(self) -> int:  # type: ignore[override]
+        """The length of the output: K·D, plus K² or d² for each branch."""
         sides = (b.non_local_dim if b.affinity == "covariance" else self.num_clusters for b in self._branches)
         return super().out_features + sum(side**2 for side in sides)
 

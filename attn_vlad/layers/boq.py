@@ -18,16 +18,22 @@ HEAD_DIM = 64
 
 @register_pool("boq")
 class BoQ(Pooling):
-    """Bag of Queries (Ali-bey et al., 2024): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, width·num_rows].
+    """Bag of Queries (Ali-bey et al., 2024): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to unit vectors [B, width·num_rows].
 
-    A 3×3 convolution comes first. It runs on each frame of a clip, and reads tokens as one row of a map.
+    Learnt queries attend to the descriptors. A 3×3 convolution comes first, which runs on each frame of a clip, and
+    reads tokens as one row of a map. The weights start random, so train the layer before you search with it.
 
     Args:
+        dim: D, the channels of one local descriptor.
         width: C, the channels inside. Each 64 of them are one head.
-        num_queries: of each block.
-        num_blocks: each is a transformer layer, whose output its queries read.
+        num_queries: the queries of each block.
+        num_blocks: each block is a transformer layer, whose output its queries read.
         num_rows: how many mixtures of all queries' answers are kept.
         layout: as for `VLAD`.
+
+    Examples:
+        >>> av.BoQ(32, width=64, num_rows=4)(torch.randn(2, 32, 7, 7)).shape
+        torch.Size([2, 256])
     """
 
     gives_unit_vectors = True
@@ -57,7 +63,7 @@ class BoQ(Pooling):
         self.mix = nn.Linear(num_blocks * num_queries, num_rows)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The unit-length descriptor in the dtype of x. To the convolution, a masked position is like its padding."""
+        """Unit vectors [B, out_features] in the dtype of x. The convolution sees masked positions as zeros."""
         given = flatten(x, self.dim, self.layout, mask)
         *frames, rows, columns = (1, *given.grid)
         maps = rearrange(given.zeroed().contiguous(), "b (t h w) d -> (b t) d h w", h=rows, w=columns)

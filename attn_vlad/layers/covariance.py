@@ -11,12 +11,19 @@ from .positionwise import Linear, batch_norm
 
 @register_pool("covariance")
 class CovariancePool(Pooling):
-    """iSQRT-COV (Li, Xie, Wang and Gao, 2018): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to an upper triangle [B, d(d+1)/2].
+    """iSQRT-COV (Li, Xie, Wang and Gao, 2018): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, d(d+1)/2].
+
+    The output is the upper triangle of the square root of the descriptors' covariance. d is min(D, `max_dim`).
 
     Args:
-        max_dim: wider descriptors are first reduced to this d, by a linear layer, a batch norm and a ReLU.
+        dim: D, the channels of one local descriptor.
+        max_dim: wider descriptors are first reduced to this width, by a linear layer, a batch norm and a ReLU.
         iterations: Newton-Schulz steps towards the square root.
         layout: as for `VLAD`.
+
+    Examples:
+        >>> av.CovariancePool(32)(torch.randn(2, 32, 7, 7)).shape
+        torch.Size([2, 528])
     """
 
     def __init__(self, dim: int, *, max_dim: int = 256, iterations: int = 3, layout: Layout = "auto") -> None:
@@ -30,7 +37,7 @@ class CovariancePool(Pooling):
         self.norm = nn.BatchNorm1d(max_dim) if dim > max_dim else None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The descriptor in the dtype of x. It is zero for a sample whose descriptors are all alike."""
+        """[B, out_features] in the dtype of x. It is zero for a sample whose descriptors are all alike."""
         given = flatten(x, self.dim, self.layout, mask)
         rows = given.zeroed()
         if self.reduce is not None and self.norm is not None:

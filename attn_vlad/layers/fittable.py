@@ -28,6 +28,7 @@ class Fittable(Resettable):
 
     @property
     def needs_fitting(self) -> bool:
+        """Whether `init_from_data` is still due. Other weights, by training or loading, end that too."""
         if self._start is None:
             return False
         return all(_is_unchanged(start, _first_values(attrgetter(name)(self))) for name, start in self._start.items())

@@ -35,21 +35,33 @@ class Explanation(NamedTuple):
 
 
 class VLAD(Pooling):
-    """The base of all VLAD layers: softly assigned residuals, normalised per cluster and then as a whole.
+    """The base of all VLAD layers, which pool any number of local descriptors into one unit vector [B, K·D].
+
+    Each descriptor is softly assigned to K clusters. Each cluster sums its residuals: the descriptors minus its
+    centroid. The sums are scaled to unit length, one by one and then as a whole.
+
+    The input is a map [B,D,H,W], a clip [B,D,T,H,W] or tokens [B,N,D]. A new layer has random centroids, so call
+    `init_from_data` before you use or train it.
 
     Args:
         dim: D, the channels of one local descriptor.
-        num_clusters: K.
-        num_ghosts: G, clusters that take part in the softmax and are then dropped.
+        num_clusters: K, the number of clusters.
+        num_ghosts: G, further clusters that take part in the softmax and are then dropped.
         alpha: the sharpness that the assignment starts with. By default `init_from_data` derives it.
         bias: whether the assignment has a bias. Without one, it compares directions only.
         eps: a cluster whose residual is shorter than this fades out instead of being scaled to unit length.
-        normalize_input: L2-normalise each descriptor first.
+        normalize_input: whether to scale each descriptor to unit length first.
         burstiness: weigh each position down by the number of those like it in its sample, as VLAD-BuFF does.
         layout: "auto" reads [B,N,D], [B,D,H,W] and [B,D,T,H,W] by rank. "channels_first" reads any [B,D,...],
             and "channels_last" any [B,...,D].
         order: the output lists cluster after cluster, or with "d_major" channel after channel as the original does.
-        backend: "reference", "torch" (fused), "triton", or "auto".
+        backend: "auto" picks the fastest way to compute the layer. "reference", "torch" and "triton" force one.
+
+    Examples:
+        >>> tokens = torch.randn(2, 50, 16)
+        >>> layer = av.VLAD(16, num_clusters=4).init_from_data(tokens)
+        >>> layer(tokens, mask=torch.rand(2, 50) > 0.1).shape
+        torch.Size([2, 64])
     """
 
     gives_unit_vectors = True
@@ -95,6 +107,7 @@ class VLAD(Pooling):
 
     @property
     def out_features(self) -> int:  # type: ignore[override]
+        """The length of the output: K·D."""
         return self.num_clusters * self.dim
 
     @property
@@ -117,10 +130,13 @@ class VLAD(Pooling):
         return self.num_clusters + self.num_ghosts
 
     def forward(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """The unit-length descriptor [B, out_features] in the dtype of x.
+        """Pool each sample into a vector [B, out_features] of unit length, in the dtype of x.
 
-        `mask` (True or 1 = use) and `weights` (one factor per position) have the shape of x without D, or a
-        leading part of it such as [B,T]. Masked positions may hold anything, NaN included.
+        Args:
+            x: a map [B,D,H,W], a clip [B,D,T,H,W] or tokens [B,N,D], unless `layout` says otherwise.
+            mask: True or 1 at the positions to use. It has the shape of x without D, or a leading part of that such
+                as [B,T]. The other positions may hold anything, NaN included.
+            weights: one factor for each position, shaped like `mask`.
         """
         given = flatten(x, self.dim, self.layout, mask, weights)
         return self._ordered(ops.pool(self._inputs(given), self._settings(given.channels_first), self.backend))
@@ -128,7 +144,17 @@ class VLAD(Pooling):
     def accumulate(
         self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None, *, state: State | None = None
     ) -> State:
-        """Add one more piece of each sample, such as a video's next frames, to `state`. `finish` ends the stream."""
+        """Add one more piece of each sample, such as a video's next frames [B,D,T,H,W], and return the new state.
+
+        The arguments are those of `forward`. Leave `state` out for the first piece, and give the last one to `finish`.
+
+        Examples:
+            >>> layer, state = av.ActionVLAD(16, num_clusters=4), None
+            >>> for frames in torch.randn(2, 16, 6, 7, 7).split(2, dim=2):
+            ...     state = layer.accumulate(frames, state=state)
+            >>> layer.finish(state).shape
+            torch.Size([2, 64])
+        """
         self._check_streams()
         given = flatten(x, self.dim, self.layout, mask, weights)
         inputs, settings = self._inputs(given), self._settings(given.channels_first)
@@ -151,7 +177,12 @@ class VLAD(Pooling):
             return self._ordered(stages.finish(state, inputs, self._settings(False), ops.choose_backend(self.backend)))
 
     def explain(self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Explanation:
-        """The assignments, gates and correlations behind `forward`, in float32 or wider."""
+        """The assignments, gates and correlations behind `forward`, in float32 or wider. It takes the same arguments.
+
+        Examples:
+            >>> av.NetVLAD(16, num_clusters=4).explain(torch.randn(2, 16, 7, 7)).assignments.shape
+            torch.Size([2, 4, 7, 7])
+        """
         given = flatten(x, self.dim, self.layout, mask, weights)
         inputs, settings = self._inputs(given), self._settings(given.channels_first)
         with ops.full_precision(x):
@@ -168,7 +199,7 @@ class VLAD(Pooling):
         )
 
     def fit(self, sample: Tensor, *, seed: int, sharpness: float) -> None:
-        """Set the centroids by k-means, and the assignment to match them."""
+        """Set the centroids by k-means on the descriptors `sample` [n,D], and the assignment to match them."""
         descriptors = reference.unit(sample) if self.normalize_input else sample
         centres = vocabulary.fit_centres(descriptors, self.num_clusters, self.num_ghosts, seed)
         weights = vocabulary.assignment_weights(centres, self.assign.bias is not None)
@@ -258,7 +289,16 @@ class VLAD(Pooling):
 
 @register_pool("netvlad")
 class NetVLAD(VLAD):
-    """NetVLAD (Arandjelović et al., 2016): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, K·D]. See `VLAD` for options."""
+    """NetVLAD (Arandjelović et al., 2016): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to unit vectors [B, K·D].
+
+    `VLAD` has the options and methods. Inside a `Model`, it pools each frame of a clip alone, and averages.
+
+    Examples:
+        >>> features = torch.randn(2, 32, 7, 7)
+        >>> layer = av.NetVLAD(32, num_clusters=8).init_from_data(features)
+        >>> layer(features).shape
+        torch.Size([2, 256])
+    """
 
     # Over all frames at once, it would be ActionVLAD.
     pools_frames_apart = True
@@ -266,12 +306,32 @@ class NetVLAD(VLAD):
 
 @register_pool("action_vlad")
 class ActionVLAD(VLAD):
-    """ActionVLAD (Girdhar et al., 2017): one sum over all T·H·W positions of a clip [B,D,T,H,W], normalised once."""
+    """ActionVLAD (Girdhar et al., 2017): clips [B,D,T,H,W] to unit vectors [B, K·D].
+
+    All T·H·W positions go into one sum, also inside a `Model`. `VLAD` has the options and methods.
+
+    Examples:
+        >>> clips = torch.randn(2, 32, 5, 7, 7)
+        >>> frames_used = torch.arange(5) < torch.tensor([[3], [5]])
+        >>> layer = av.ActionVLAD(32, num_clusters=8).init_from_data([(clips, frames_used)])
+        >>> layer(clips, mask=frames_used).shape
+        torch.Size([2, 256])
+    """
 
 
 @register_pool("ghost_vlad")
 class GhostVLAD(VLAD):
-    """GhostVLAD (Zhong et al., 2018): G more clusters absorb uninformative descriptors and are left out of [B, K·D]."""
+    """GhostVLAD (Zhong et al., 2018): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to unit vectors [B, K·D].
+
+    `num_ghosts` further clusters absorb uninformative descriptors, and are left out of the output. `VLAD` has the
+    other options and the methods.
+
+    Examples:
+        >>> features = torch.randn(2, 32, 7, 7)
+        >>> layer = av.GhostVLAD(32, num_clusters=8, num_ghosts=2).init_from_data(features)
+        >>> layer(features).shape
+        torch.Size([2, 256])
+    """
 
     pools_frames_apart = True
     options = VLAD.options

@@ -14,12 +14,22 @@ from .weights import linear_weights
 
 @register_pool("next_vlad")
 class NeXtVLAD(Pooling):
-    """NeXtVLAD (Lin et al., 2018): [B,N,D], [B,D,H,W] or [B,D,T,H,W] to [B, K·λD/G], which ends in a batch norm.
+    """NeXtVLAD (Lin et al., 2018): [B,N,D], [B,D,H,W] or [B,D,T,H,W] to [B, K·λD/G].
+
+    It pools groups of channels, so that many clusters give a short vector. That ends in a batch norm, and does not
+    have unit length.
 
     Args:
+        dim: D, the channels of one local descriptor.
+        num_clusters: K, the number of clusters.
         expansion: λ. Each descriptor is first widened to λD channels.
-        groups: G. Those are cut into G shorter descriptors, each with its own gate and assignment.
-        layout, backend: as for `VLAD`.
+        groups: G. Those channels are cut into G shorter descriptors, each with its own gate and assignment.
+        layout: as for `VLAD`.
+        backend: as for `VLAD`.
+
+    Examples:
+        >>> av.NeXtVLAD(32, num_clusters=16)(torch.randn(2, 50, 32)).shape
+        torch.Size([2, 128])
     """
 
     def __init__(
@@ -50,7 +60,7 @@ class NeXtVLAD(Pooling):
         self.norm = nn.BatchNorm1d(self.out_features)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The descriptor in the dtype of x. Masked positions stay out of the batch statistics too."""
+        """[B, out_features] in the dtype of x. Masked positions stay out of the batch statistics too."""
         given = flatten(x, self.dim, self.layout, mask)
         widened, scores = self._project(given.zeroed().contiguous())
         scores, gates = batch_norm(self.assign_norm, scores, given.mask), self.gate(widened)

@@ -16,10 +16,25 @@ Affinity = Literal["dot", "softmax", "covariance"]
 
 
 class NonLocalCorrelation(Resettable):
-    """Z = Aᵀ S A, where S [N,N] relates every two positions and A [N,K] assigns them to clusters.
+    """One non-local branch of `AttnVLAD`: how the regions of every two clusters relate, as a matrix Z [B,K,K].
 
-    With θ = X̂ W_θ and φ = X̂ W_φ, S is θφᵀ for "dot" and its row softmax for "softmax". "covariance" ignores A and
-    gives θᵀθ of the unnormalised descriptors, which has the spectrum of S = θθᵀ. No form builds S.
+    Z = Aᵀ S A, where S [N,N] relates every two positions and A [N,K] assigns the positions to clusters. With the
+    learnt projections θ = X̂ W_θ and φ = X̂ W_φ, S is θφᵀ for "dot" and its row softmax for "softmax". "covariance"
+    ignores A and gives θᵀθ [B,d,d] of the unnormalised descriptors. No form builds S.
+
+    Args:
+        dim: D, the channels of one local descriptor.
+        affinity: the form of S.
+        non_local_dim: d, the width of the projections. By default 64, or D if that is less.
+        normalize_input: as for `VLAD`.
+        layout: as for `VLAD`.
+        backend: as for `VLAD`.
+
+    Examples:
+        >>> branch = av.NonLocalCorrelation(32)
+        >>> correlation = branch(torch.randn(2, 50, 32), assignments=torch.randn(2, 50, 8).softmax(2))
+        >>> correlation.shape, branch.describe(correlation).shape
+        (torch.Size([2, 8, 8]), torch.Size([2, 64]))
     """
 
     def __init__(

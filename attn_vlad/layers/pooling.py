@@ -21,10 +21,23 @@ one; neither decays. Ordinary "weights" learn at the pool's rate, and their matr
 
 
 class Pooling(Fittable):
-    """The base of all pooling layers: local descriptors of `dim` channels in, one vector per sample out.
+    """The base of all pooling layers: local descriptors of `dim` channels in, one vector [B, out_features] out.
 
     A subclass takes `dim` first, and gives `out_features` and `forward(x, mask=None)`. All else has a default.
     A model hands it x [B,...,D] with one to three axes of positions, and None or a bool mask [B,...] (True = use).
+
+    Examples:
+        >>> class MaxPool(av.Pooling):
+        ...     def __init__(self, dim):
+        ...         super().__init__(dim)
+        ...         self.out_features = dim
+        ...
+        ...     def forward(self, x, mask=None):
+        ...         if mask is not None:
+        ...             x = x.masked_fill(~mask[..., None], -1e4)
+        ...         return x.flatten(1, -2).amax(1)
+        >>> MaxPool(32)(torch.randn(2, 7, 7, 32)).shape
+        torch.Size([2, 32])
     """
 
     out_features: int
@@ -71,10 +84,12 @@ class Pooling(Fittable):
 
     @property
     def can_be_fitted(self) -> bool:
+        """Whether `init_from_data` has anything to set."""
         kind = type(self)
         return kind.fit is not Pooling.fit or kind.init_from_data is not Pooling.init_from_data
 
     def check_fitted(self, owner: str) -> None:
+        """Raise a `ValueError` that names `owner` if the pool still needs fitting."""
         if self.needs_fitting:
             raise ValueError(f"{owner} has random centroids; call its init_from_data first")
 
@@ -88,7 +103,8 @@ class Pooling(Fittable):
         """Fit the pool to a sample of local descriptors, such as a VLAD layer's centroids by k-means. Returns it.
 
         Args:
-            batches: one input, or an iterable of inputs or of tuples such as (x, labels) and (x, mask).
+            batches: one input of `forward`, such as [B,D,H,W], or an iterable of inputs or of tuples such as
+                (x, labels) and (x, mask).
             seed: the same seed and data give the same weights.
             sharpness: a factor on α. At 1, a descriptor's best assignment is typically 100 times its second best.
             max_descriptors: the size of the uniform sample, which bounds the memory.
@@ -143,10 +159,24 @@ POOLS = Registry("pool", Pooling)
 
 
 def register_pool(name: str) -> Callable[[Subclass], Subclass]:
-    """A decorator that gives a `Pooling` subclass the name that models are built, saved and loaded by."""
+    """A decorator that gives a `Pooling` subclass the name that models are built, saved and loaded by.
+
+    Examples:
+        >>> @av.register_pool("small_vlad")
+        ... class SmallVLAD(av.NetVLAD):
+        ...     def __init__(self, dim):
+        ...         super().__init__(dim, num_clusters=4)
+        >>> av.create_model("test_resnet", pool="small_vlad", pretrained=False).pool.num_clusters
+        4
+    """
     return POOLS.register(name)
 
 
 def list_pools() -> list[str]:
-    """The names of all pools: this package's, those that the program registered, and installed packages'."""
+    """The names of all pools: this package's, those that the program registered, and installed packages'.
+
+    Examples:
+        >>> "netvlad" in av.list_pools()
+        True
+    """
     return POOLS.names()

@@ -17,13 +17,24 @@ from .positionwise import Dropout, Linear
 class SALAD(Pooling):
     """SALAD (Izquierdo and Civera, 2024): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to [B, token_dim + K·cluster_dim].
 
+    It shares the descriptors evenly among the clusters, by optimal transport, and may discard some. The output has
+    unit length. The weights start random, so train the layer before you search with it.
+
     Args:
+        dim: D, the channels of one local descriptor.
+        num_clusters: K, the number of clusters.
         cluster_dim: the channels that each descriptor is reduced to before it is summed.
         token_dim: the values that stand for the class token or, without one, for the mean descriptor.
         hidden_dim: the width of the three MLPs.
-        dropout: in the two MLPs that see each position.
-        iterations: of Sinkhorn's algorithm.
-        layout, backend: as for `VLAD`.
+        dropout: the rate in the two MLPs that see each position.
+        iterations: the steps of Sinkhorn's algorithm, which does the sharing.
+        layout: as for `VLAD`.
+        backend: as for `VLAD`.
+
+    Examples:
+        >>> layer = av.SALAD(32, num_clusters=8, cluster_dim=16, token_dim=64)
+        >>> layer(torch.randn(2, 50, 32), class_token=torch.randn(2, 32)).shape
+        torch.Size([2, 192])
     """
 
     takes_class_token = True
@@ -56,7 +67,7 @@ class SALAD(Pooling):
         self.token = _mlp(dim, hidden_dim, token_dim, 0.0)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, class_token: Tensor | None = None) -> Tensor:
-        """The unit-length descriptor in the dtype of x. `class_token` is [B,D]."""
+        """Unit vectors [B, out_features] in the dtype of x. `class_token` is [B,D]."""
         given = flatten(x, self.dim, self.layout, mask)
         kept = given.zeroed().contiguous()
         if class_token is None:

@@ -8,7 +8,15 @@ from .pooling import register_pool
 
 @register_pool("super_vlad")
 class SuperVLAD(VLAD):
-    """SuperVLAD (Lu et al., 2024): a few clusters sum the descriptors themselves, to [B, K·D]. Options as `VLAD`."""
+    """SuperVLAD (Lu et al., 2024): [B,D,H,W], [B,D,T,H,W] or [B,N,D] to unit vectors [B, K·D].
+
+    A few clusters sum the descriptors themselves, without subtracting centroids. `VLAD` has the options and methods.
+
+    Examples:
+        >>> tokens = torch.randn(2, 50, 32)
+        >>> av.SuperVLAD(32).init_from_data(tokens)(tokens).shape
+        torch.Size([2, 128])
+    """
 
     has_centroids = False
     pools_frames_apart = True

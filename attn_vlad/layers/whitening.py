@@ -14,7 +14,16 @@ from .recorded import Resettable
 
 
 class Whitening(Resettable):
-    """z = L2(weight·y + bias): [..., in_features] to [..., out_features]. Build one with `Whitening.fit`."""
+    """Shortens descriptors from [..., in_features] to unit vectors [..., out_features]. Build one with `fit`.
+
+    It centres them, projects them onto their principal axes, and evens out the variances along those axes.
+
+    Examples:
+        >>> descriptors = torch.randn(100, 256)
+        >>> whitening = av.Whitening.fit(descriptors, 16)
+        >>> whitening(descriptors).shape
+        torch.Size([100, 16])
+    """
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -27,6 +36,7 @@ class Whitening(Resettable):
         nn.init.zeros_(self.bias)
 
     def forward(self, descriptors: Tensor) -> Tensor:
+        """L2(weight·descriptors + bias): [..., in_features] to [..., out_features], in the dtype of the input."""
         if descriptors.shape[-1] != self.in_features:
             raise ValueError(
                 f"expected {self.in_features} values on the last axis, got shape {list(descriptors.shape)}"

@@ -18,8 +18,13 @@ from .saving import model_config
 def combine_models(models: Sequence[Model]) -> Model:
     """One model whose unit descriptor joins those of copies of `models`, each with its own pre-processing.
 
-    Its own input is RGB from 0 to 1, stretched to the largest size among theirs.
-    `fit_whitening` reduces the descriptor, and `reset_head` adds a classifier.
+    Its own input is RGB [B,3,H,W] from 0 to 1, stretched to the largest size among theirs. Its output is
+    [B, the sum of their descriptor sizes]. `fit_whitening` shortens that, and `reset_head` adds a classifier.
+
+    Examples:
+        >>> members = [av.create_model(name, "avg", pretrained=False) for name in ("test_resnet", "test_vit")]
+        >>> av.combine_models(members)(torch.rand(2, 3, 160, 160)).shape  # 96 + 64
+        torch.Size([2, 160])
     """
     if not models or not all(isinstance(model, Model) for model in models):
         raise TypeError("expected a list of models from create_model, replace_pooling or load_model")

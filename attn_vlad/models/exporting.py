@@ -28,6 +28,10 @@ def export_onnx(module: Model | Pooling, path: PathLike, *, clips: bool = False,
     "channels_last"). `clips` adds the axis T, and `mask` the input "mask": a model's [B,T], or one per position of a
     layer. Every size but the channels is dynamic, except H and W for a backbone that takes one size only, or several
     resized ones. The pre-processing is in the metadata, as JSON.
+
+    Examples:
+        >>> layer = av.NetVLAD(16, num_clusters=4).init_from_data(torch.randn(2, 16, 7, 7))
+        >>> av.export_onnx(layer, "layer.onnx")  # "x" [B,16,H,W] to "output" [B,64]
     """
     require("onnxscript", "export")
     runtime = require("onnxruntime", "export")

@@ -25,7 +25,9 @@ def create_model(
     backbone_options: dict[str, Any] | None = None,
     **pool_options: Any,
 ) -> Model:
-    """A timm or torchvision backbone under a pooling layer. Call its `init_from_data` before use.
+    """A backbone under a pooling layer: images [B,C,H,W] or clips [B,C,T,H,W] to logits or unit descriptors.
+
+    Call its `init_from_data` before you use or train it.
 
     Args:
         name: a timm name, a torchvision one such as "r3d_18" or "torchvision/resnet18", "five_conv", or a registered
@@ -40,7 +42,13 @@ def create_model(
         reduce_dim: the channels to project to before pooling, or 0 for no projection. By default 128 for a VLAD
             classifier, and none otherwise.
         backbone_options: keyword arguments for the backbone's constructor, such as {"in_chans": 1}.
-        pool_options: keyword arguments for the pooling layer.
+        **pool_options: keyword arguments for the pooling layer.
+
+    Examples:
+        >>> images = torch.randn(4, 3, 64, 64)
+        >>> model = av.create_model("resnet18", num_classes=10, pretrained=False, num_clusters=4)
+        >>> model.init_from_data(images)(images).shape
+        torch.Size([4, 10])
     """
     chosen = _resolve(pool)
     if not isinstance(name, Backbone):
@@ -64,9 +72,16 @@ def replace_pooling(
     reduce_dim: int | None = None,
     **pool_options: Any,
 ) -> Model:
-    """A new model with a copy of a timm or torchvision model's trunk, and a new pooling layer and head.
+    """A new `Model` with a copy of a timm or torchvision model's trunk, and a new pooling layer and head.
 
     `model` is left as it is. `num_classes` defaults to its own; see `create_model` for the other arguments.
+
+    Examples:
+        >>> import timm
+        >>> images = torch.randn(4, 3, 64, 64)
+        >>> model = av.replace_pooling(timm.create_model("test_resnet", num_classes=10), num_clusters=4)
+        >>> model.init_from_data(images)(images).shape
+        torch.Size([4, 10])
     """
     chosen = _resolve(pool)
     if isinstance(model, Model):

@@ -27,6 +27,11 @@ def load_model(source: PathLike, *, network: nn.Module | None = None) -> Model:
 
     `network` is needed only where the backbone was a customised one: pass the model that `replace_pooling` was given.
     A release that `import_checkpoint` knows, such as "gberton/MegaLoc", is converted, and turns photos upright.
+
+    Examples:
+        >>> av.create_model("test_resnet", "gem", num_classes=10, pretrained=False).save_pretrained("my_model")
+        >>> av.load_model("my_model")(torch.randn(2, 3, 64, 64)).shape
+        torch.Size([2, 10])
     """
     folder = _locate(source)
     if is_importable(folder / WEIGHTS):

@@ -15,6 +15,13 @@ class Model(Network):
 
     The parts run in this order: `backbone`, `reduce`, `pool`, `whitening`, `head`. All but the backbone and the pool
     may be None. Build one with `create_model` or `replace_pooling`, or as `Model(backbone, pool, num_classes)`.
+
+    Examples:
+        >>> backbone = av.create_model("test_resnet", pretrained=False).backbone  # 96 channels
+        >>> images = torch.randn(4, 3, 64, 64)
+        >>> model = av.Model(backbone, av.NetVLAD(96, num_clusters=4), num_classes=10).init_from_data(images)
+        >>> model(images).shape, model.describe(images).shape
+        (torch.Size([4, 10]), torch.Size([4, 384]))
     """
 
     @property
@@ -27,15 +34,19 @@ class Model(Network):
     def init_from_data(
         self, batches: Batches, *, seed: int = 0, sharpness: float = 1.0, max_descriptors: int = MAX_DESCRIPTORS
     ) -> Self:
-        """Set the reduction by PCA, the pool as by k-means, and the head's centre, from images or clips.
+        """Set the reduction by PCA, the pool by its own fit, and the head's centre. Returns the model.
 
-        Each batch is a tensor or a tuple such as (x, labels) or (x, mask). See `Pooling.init_from_data` for the rest.
+        `batches` is a tensor of normalised images [B,C,H,W] or clips [B,C,T,H,W], or an iterable of them or of tuples
+        such as (x, labels) and (x, mask). See `Pooling.init_from_data` for the other arguments.
         """
         fitting.fit_to_features(self, fitting.each_local_features(self, batches), seed, sharpness, max_descriptors)
         return self
 
     def fit_whitening(self, batches: Batches, out_features: int, *, shrinkage: float | None = None) -> Self:
-        """Reduce the descriptors to `out_features` by `Whitening.fit` on those of `batches` of images or clips."""
+        """Shorten the model's descriptors to [B, out_features], by `Whitening.fit`. Returns the model.
+
+        `batches` is as for `init_from_data`, and must hold more than `out_features` samples.
+        """
         fitting.fit_whitening(self, batches, out_features, shrinkage)
         return self
 
@@ -46,6 +57,7 @@ class Model(Network):
     # What timm's tools ask of a model.
 
     def no_weight_decay(self) -> set[str]:
+        """The names of the parameters that must not decay, as timm's optimiser factory asks for them."""
         names = {f"backbone.{name}" for name in self.backbone.no_weight_decay()}
         names |= {f"pool.{name}" for name in self.pool.no_weight_decay()}
         return names | {name for name, role in self.parameter_roles().items() if role in ("vocabulary", "whitening")}

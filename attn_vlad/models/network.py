@@ -41,22 +41,27 @@ class Network(nn.Module):
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """How a photo must be resized and normalised for this model."""
         return self.backbone.preprocessing
 
     @property
     def num_classes(self) -> int:
+        """The number of logits, or 0 without a head."""
         return 0 if self.head is None else self.head.out_features
 
     @property
     def descriptor_size(self) -> int:
+        """The length of what `describe` gives."""
         return (self.whitening or self.pool).out_features
 
     @property
     def out_features(self) -> int:
+        """The length of what `forward` gives."""
         return self.num_classes or self.descriptor_size
 
     @property
     def uses_class_token(self) -> bool:
+        """Whether the pool wants a class token, and the backbone has one."""
         return self.pool.takes_class_token and self.backbone.has_class_token
 
     def reset_head(self, num_classes: int) -> Self:
@@ -74,12 +79,17 @@ class Network(nn.Module):
             part.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[B, out_features]. For clips, `mask` [B,T] is True at the frames to use."""
+        """Logits [B, num_classes], or without a head unit descriptors [B, descriptor_size].
+
+        Args:
+            x: normalised images [B,C,H,W] or clips [B,C,T,H,W].
+            mask: for clips, [B,T]. It is True at the frames to use.
+        """
         features, mask = self.local_features(x, mask)
         return self.describe_features(features, mask) if self.head is None else self.classify_features(features, mask)
 
     def describe(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Unit descriptors [B, descriptor_size], with or without a head."""
+        """Unit descriptors [B, descriptor_size], with or without a head. The arguments are those of `forward`."""
         return self.describe_features(*self.local_features(x, mask))
 
     def local_features(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -94,20 +104,21 @@ class Network(nn.Module):
         return frames.split_class_token(features)[0] if self.uses_class_token else features
 
     def describe_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Unit descriptors from the result of `local_features`."""
+        """Unit descriptors [B, descriptor_size] from the result of `local_features`."""
         pooled = self.unit_pooled(features, mask)
         return pooled if self.whitening is None else self.whitening(pooled)
 
     def classify_features(self, features: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
-        """Logits from the result of `local_features`."""
+        """Logits [B, num_classes] from the result of `local_features`."""
         assert self.head is not None
         return self.head(self.head_input(features, mask), dropout)
 
     def head_input(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        """What the head classifies, [B, descriptor_size], from the result of `local_features`."""
         return self._pooled(features, mask) if self.whitening is None else self.describe_features(features, mask)
 
     def unit_pooled(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        """The descriptors before any whitening."""
+        """The unit descriptors [B, pool.out_features] before any whitening, from the result of `local_features`."""
         pooled = self._pooled(features, mask)
         return pooled if self.pool.gives_unit_vectors else _unit(pooled)
 

@@ -19,6 +19,12 @@ def upgrade_model(model: Model, **options: Any) -> Model:
     The branches enter the whitening, or else the head, through weights that start at zero. A model with neither would
     give longer descriptors, so it gets branches only if `non_local` asks for them. Clips come out the same only
     from an ActionVLAD: the other two pool frame by frame.
+
+    Examples:
+        >>> images = torch.randn(2, 3, 64, 64)
+        >>> model = av.create_model("test_resnet", "netvlad", num_classes=10, pretrained=False).eval()
+        >>> torch.allclose(av.upgrade_model(model)(images), model(images), atol=1e-5)
+        True
     """
     if not isinstance(model, Model):
         raise TypeError("expected a Model with a VLAD layer; for a layer alone, call AttnVLAD.from_netvlad")

@@ -43,10 +43,18 @@ _STREAM_CHUNK = 64
 
 
 class Index:
-    """A searchable collection of photos in a folder on disk, with all that a query needs. See docs/retrieval.md.
+    """A searchable collection of photos, in a folder on disk. Get one from `build`, `create` or `open`.
 
     A photo is a file, a PIL image, a uint8 RGB array [H,W,3], a uint8 tensor [3,H,W], one of `video_frames`, or the
     result of `encode`. Every change is on the disk when its call returns.
+
+    Examples:
+        >>> from skimage import data
+        >>> with av.Index.create("my_index") as index:
+        ...     summary = index.add([data.chelsea(), data.coffee()], ids=["cat", "cup"])
+        ...     matches = index.search(data.coffee()[50:, 50:], k=1)
+        >>> matches[0].id
+        'cup'
     """
 
     def __init__(self, catalogue: Catalogue, device: Device = None, full_precision: bool = False) -> None:
@@ -60,7 +68,13 @@ class Index:
 
     @classmethod
     def open(cls, path: PathLike, *, device: Device = None, full_precision: bool = False) -> Self:
-        """`device` defaults to a GPU if there is one. `full_precision` keeps the backbone out of bfloat16."""
+        """The index that is at `path`.
+
+        Args:
+            path: the index's folder.
+            device: where the model runs. By default a GPU if there is one.
+            full_precision: keep the backbone in float32, where it would otherwise run in bfloat16.
+        """
         return cls(storage.open_catalogue(Path(path).expanduser().resolve()), device, full_precision)
 
     @classmethod
@@ -78,10 +92,15 @@ class Index:
     ) -> Self:
         """An empty index at `path`, or the one that is there already.
 
-        `model` is a backbone's name, a saved model's folder or Hub name, or a `Model`; by default DINOv2-S. Unless
-        it has a vocabulary, or with `fit_vocabulary`, the index fits one to its photos by k-means with `seed`.
-        `ignore_exif` takes all photos and queries as they are stored, without turning them upright. Without `patches`
-        the index is smaller, and ranks by descriptors alone.
+        Args:
+            path: the index's folder.
+            model: a backbone's name, a saved model's folder or Hub name, or a `Model`. By default DINOv2-S.
+            seed: for k-means, if the index fits a vocabulary to its photos. It does so for a model without one.
+            ignore_exif: take all photos and queries as they are stored, without turning them upright.
+            fit_vocabulary: fit a vocabulary even if the model has one.
+            patches: store each photo's patches. Without them the index is smaller, and ranks by descriptors alone.
+            device: as for `open`.
+            full_precision: as for `open`.
         """
         device = choose_device(device)
         faiss_process.check_installed()  # Now, not after hours of indexing.
@@ -99,7 +118,10 @@ class Index:
         progress: Progress | None = None,
         **options: Any,
     ) -> Self:
-        """`create`, then `update` from a folder or `add` other photos. Run again, it handles only what changed."""
+        """An index of `photos` at `path`. Run again, it handles only what changed.
+
+        It calls `create` with `model` and `options`, and then `update` for a folder or `add` for other photos.
+        """
         check_fps(fps)
         if isinstance(photos, str | Path) and not Path(photos).expanduser().is_file():
             sync.check_folder(Path(photos).expanduser())
@@ -202,11 +224,16 @@ class Index:
         min_score: float | None = None,
         fps: float = DEFAULT_FPS,
     ) -> Any:
-        """Up to `k` `Match`es for one photo, best first; or a list of such lists for several, a folder or a video.
+        """Up to `k` matches for one photo, best first; or a list of such lists for several, a folder or a video.
 
-        A `Match` stands for its indexed photo. `rerank` compares the best candidates patch by patch: True, False, or
-        the number of candidates. Neither the `skip_last` photos that were added last nor those in `exclude` are
-        candidates. A video is read at `fps`.
+        Args:
+            query: one or more photos. A `Match` stands for its indexed photo.
+            k: the most matches for each query.
+            rerank: compare the best candidates patch by patch: True, False, or the number of candidates.
+            skip_last: leave out so many of the photos that were added last.
+            exclude: leave out these ids, paths or matches.
+            min_score: leave out matches that score less.
+            fps: the frames to take from each second of a video.
         """
         items, one = self._queries(query, fps)
         results = []
@@ -250,6 +277,7 @@ class Index:
         return model
 
     def info(self) -> dict[str, Any]:
+        """What `attn-vlad info` prints: the number of photos, the model, the size on disk and more."""
         with self.catalogue.transaction():
             count, size, fitted_on = (
                 len(self),
@@ -282,6 +310,7 @@ class Index:
         return self._encoder
 
     def close(self) -> None:
+        """Close the index's files, as the end of a `with` block does."""
         self.searcher.forget()
         self.catalogue.close()
 

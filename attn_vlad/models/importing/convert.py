@@ -32,6 +32,7 @@ def import_checkpoint(
     It is on the CPU, in float32 and in eval mode, and gives that project's descriptors. See docs/migrating.md.
 
     Args:
+        path: the project's file.
         source: "megaloc", "salad", "boq", "supervlad", "vlad-buff", "pytorch-netvlad", "patch-netvlad", "lyakaap",
             "openibl", "hloc" or "dvg". By default the keys tell.
         whitening: OpenIBL's separate .h5 file.
@@ -39,6 +40,11 @@ def import_checkpoint(
         use_exif: turn photos upright by their EXIF tag, which none of the projects does.
         layer_only: take the pooling layer alone, from under any backbone.
         num_ghosts: SuperVLAD's ghost clusters, which its files do not record. By default those of its releases.
+
+    Examples:
+        >>> torch.save({"conv.weight": torch.randn(8, 32, 1, 1), "centroids": torch.rand(8, 32)}, "layer.pth")
+        >>> av.import_checkpoint("layer.pth")(torch.randn(2, 32, 7, 7)).shape
+        torch.Size([2, 256])
     """
     path = Path(path).expanduser()
     if source is not None:

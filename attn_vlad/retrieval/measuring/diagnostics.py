@@ -21,6 +21,8 @@ Labels = Sequence[Any] | np.ndarray | Tensor
 
 @dataclass(frozen=True)
 class Diagnostics:
+    """What `diagnose` found."""
+
     within: float | None
     """The mean Euclidean distance between descriptors of one class, or None if no class has two."""
     between: float | None
@@ -32,7 +34,16 @@ class Diagnostics:
 def diagnose(
     descriptors: Tensor | np.ndarray, labels: Labels, inputs: Tensor | np.ndarray | None = None
 ) -> Diagnostics:
-    """From `descriptors` [n,size], one label for each, and optionally the `inputs` [n,...] that they describe."""
+    """Measure how well `descriptors` [n,size] separate the classes of their n `labels`.
+
+    With the `inputs` [n,...] that they describe, it also measures how well they keep the inputs' distances.
+
+    Examples:
+        >>> descriptors = torch.tensor([[0.0, 0.0], [0.0, 1.0], [5.0, 0.0], [5.0, 1.0]])
+        >>> result = av.diagnose(descriptors, ["cat", "cat", "dog", "dog"])
+        >>> round(result.within, 2), round(result.between, 2)
+        (1.0, 5.05)
+    """
     rows, classes, _, chosen = _sample(descriptors, labels)
     first, second = torch.triu_indices(len(rows), len(rows), 1)
     distances, same = _distances(rows)[first, second], classes[first] == classes[second]
@@ -47,7 +58,11 @@ def diagnose(
 
 
 def plot_embedding(descriptors: Tensor | np.ndarray, labels: Labels, path: PathLike) -> None:
-    """Draw a t-SNE of `descriptors` [n,size], coloured by label, to a .png, .svg or .pdf file."""
+    """Draw a t-SNE of `descriptors` [n,size], coloured by label, to a .png, .svg or .pdf file.
+
+    Examples:
+        >>> av.plot_embedding(torch.randn(8, 16), ["cat", "dog"] * 4, "classes.png")
+    """
     rows, classes, names, _ = _sample(descriptors, labels)
     embed = require("sklearn.manifold", "retrieval").TSNE(
         perplexity=min(30, (len(rows) - 1) / 3), metric="precomputed", init="random", random_state=0

@@ -32,6 +32,14 @@ SHORTLIST = 20
 
 @dataclass(frozen=True)
 class Match:
+    """One result of `Index.search`. It stands for its photo wherever that index takes one.
+
+    Examples:
+        >>> match = av.Match("trip/1.jpg", path=None, score=0.25, metadata={"floor": 2})
+        >>> match.score >= av.LOOP_THRESHOLD
+        True
+    """
+
     id: Id
     """For a photo in the indexed folder, its path below that folder."""
     path: Path | None
