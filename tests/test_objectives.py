@@ -67,10 +67,18 @@ def test_the_loss_is_multi_similarity_on_the_right_pairs():
     descriptors, labels = on_a_circle(0.0, 40, 50, 90), [0, 0, 1, 1]
     expected = 0
     for anchor, cosines in enumerate((descriptors @ descriptors.T).tolist()):
-        pulled = math.exp(-2 * (cosines[anchor ^ 1] - 0.5))
-        pushed = sum(math.exp(50 * (cosines[other] - 0.5)) for other in range(4) if labels[other] != labels[anchor])
-        expected += (math.log1p(pulled) / 2 + math.log1p(pushed) / 50) / 4
+        pulled = math.exp(-cosines[anchor ^ 1])
+        pushed = sum(math.exp(50 * cosines[other]) for other in range(4) if labels[other] != labels[anchor])
+        expected += (math.log1p(pulled) + math.log1p(pushed) / 50) / 4
     assert float(MetricLearning().loss(descriptors, torch.tensor(labels))) == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_loss_pushes_apart_descriptors_whose_cosines_are_as_low_as_vlad_s():
+    descriptors = on_a_circle(0.0, 75).requires_grad_()
+    twins = torch.cat([descriptors, descriptors.detach()])  # A pair that coincides pulls neither way.
+    MetricLearning().loss(twins, torch.tensor([0, 1, 0, 1])).backward()
+    moved = normalize(descriptors - 0.1 * descriptors.grad).detach()
+    assert moved[0] @ moved[1] < math.cos(math.radians(76))
 
 
 def test_the_miner_keeps_the_hard_pairs_alone():

@@ -1,17 +1,20 @@
 """A resumed run ends as it would have without the break, whichever release began it."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import attn_vlad as av
-from attn_vlad.training import Classification, loop
+from attn_vlad.training import Classification, MetricLearning, Recipe, loop, train
 from attn_vlad.training.checkpoints import load_checkpoint
+from attn_vlad.training.upgrading import from_version_1
 
-from .runs import interrupted, stored_model, tiny_run, tiny_vit
+from .runs import Pixels, interrupted, stored_model, tiny_run, tiny_vit
 
 STORED = sorted(Path(__file__).parent.glob("stored/*/fine_tuning"))
 
@@ -38,6 +41,17 @@ def test_a_stored_run_keeps_its_rates_and_its_moments(stored, tmp_path, monkeypa
 def test_a_stored_run_refuses_another_setting(stored, setting, tmp_path):
     with pytest.raises(ValueError, match=f"of a run with {next(iter(setting))}="):
         tiny_run(stored_model(), shutil.copytree(stored, tmp_path / "run"), **setting)
+
+
+def test_a_retrieval_run_keeps_its_loss_and_version_1_had_the_library_s(tmp_path):
+    with safe_open(STORED[0] / "checkpoint.safetensors", "pt") as file:
+        state = json.loads(file.metadata()["state"])
+    state["run"]["objective"] = "MetricLearning"
+    first, resumed = MetricLearning(), MetricLearning()
+    first.loss_settings = from_version_1({}, state, stored_model())[1]["run"]["loss"]
+    for objective in (first, resumed):
+        train(tiny_vit(num_classes=0), objective, Pixels(), Pixels(), tmp_path, Recipe(0, 1, 24, workers=0))
+    assert resumed.loss_settings == {"alpha": 2, "beta": 50, "base": 0.5}
 
 
 def channels_last():

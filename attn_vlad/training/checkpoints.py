@@ -65,6 +65,7 @@ def run_settings(model: Model, objective: Objective, loader: Loader, recipe: Rec
         "starting weights": model.backbone.origin,
         "objective": type(objective).__name__,
         "miner": getattr(objective, "miner_margin", None),
+        "loss": getattr(objective, "loss_settings", None),
         "augmentation": getattr(samples, "augmentation", None),
         "labels": zlib.crc32(labels.numpy().tobytes()),
         "file names": zlib.crc32(ascii(names).encode()),

@@ -95,7 +95,10 @@ class _Run:
         self.average: ModelEmaV3 | None = None
         self.most_alike: Tensor | None = None
         self.resumed = self._find_checkpoint()
-        self.recipe = with_default_rates(recipe, model, self.resumed.progress.run if self.resumed else {})
+        stored = {} if self.resumed is None else self.resumed.progress.run
+        self.recipe = with_default_rates(recipe, model, stored)
+        if isinstance(objective, MetricLearning) and stored.get("loss"):
+            objective.loss_settings = stored["loss"]
         settings = {} if output is None else run_settings(model, objective, self.loaders[0], self.recipe)
         if self.resumed is None:
             self.progress = Progress(settings, parameter_rates(model, self.recipe))

@@ -53,7 +53,11 @@ class MetricLearning:
 
     def __init__(self, is_query: Tensor | None = None, miner_margin: float | None = None) -> None:
         self._is_query, self.miner_margin = is_query, miner_margin
-        self._loss = require("pytorch_metric_learning.losses", "train").MultiSimilarityLoss()
+        require("pytorch_metric_learning", "train")
+        # As place recognition has it. The library's base of 0.5 lies above most cosines between VLAD descriptors, so it
+        # hardly pushes any pair apart, and training makes all descriptors more alike.
+        self.loss_settings = {"alpha": 1.0, "beta": 50.0, "base": 0.0}
+        """The keywords of `MultiSimilarityLoss`. A resumed run puts its stored ones here."""
         self.most_alike: Tensor | None = None
         """From `find_most_alike`. The training loop sets it."""
 
@@ -74,12 +78,13 @@ class MetricLearning:
         return matches.covering_batches(labels, size, generator, self.most_alike)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        loss = require("pytorch_metric_learning.losses", "train").MultiSimilarityLoss(**self.loss_settings)
         if self.miner_margin is not None:
             miner = require("pytorch_metric_learning.miners", "train").MultiSimilarityMiner(self.miner_margin)
-            return self._loss(outputs, indices_tuple=miner(outputs, labels))
+            return loss(outputs, indices_tuple=miner(outputs, labels))
         matching, differing = matches.pairs(outputs, labels)
         pairs = (*matching.nonzero(as_tuple=True), *differing.nonzero(as_tuple=True))
-        return self._loss(outputs, indices_tuple=tuple(places.to(outputs.device) for places in pairs))
+        return loss(outputs, indices_tuple=tuple(indices.to(outputs.device) for indices in pairs))
 
     def metrics(self, outputs: Tensor, labels: Tensor, numbers: Tensor) -> dict[str, float]:
         everything = torch.arange(len(outputs))

@@ -8,6 +8,7 @@ from ..models import Model
 from .rates import Rates
 
 _ADDED_SETTINGS = {"last_blocks": 0, "accumulate": 1, "mixup": 0.0, "cutmix": 0.0, "ema": 0.0}
+_METRIC_LOSS = {"alpha": 2.0, "beta": 50.0, "base": 0.5}
 _RATE_BY_PREFIX = {
     ("backbone.", "whitening."): "backbone_lr",
     ("pool.spatial.", "pool.channel.", "pool.branches."): "gate_lr",
@@ -21,6 +22,8 @@ def from_version_1(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the state as version 2 has them. The numbers followed the order of `model`'s parameters."""
     run = _ADDED_SETTINGS | state["run"]
+    if run["objective"] == "MetricLearning":
+        run["loss"] = _METRIC_LOSS
     rates: Rates = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
