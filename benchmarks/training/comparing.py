@@ -73,6 +73,17 @@ def report(
     _plot(leads, strongest, picture)
 
 
+def report_pair(title: str, results: Mapping[str, Mapping[str, Tensor]], groups: Mapping[str, Tensor]) -> None:
+    """`results` is as for `report`, and holds our head and one other."""
+    (rival,) = results.keys() - {OURS}
+    rows = [{"head": name} | {data: 100 * float(results[name][data].mean()) for data in groups} for name in results]
+    print_table(title, rows)
+    differences = {data: results[OURS][data] - results[rival][data] for data in groups}
+    print(f"\n{OURS} over {rival}: {_shown(_lead(differences, groups))}")
+    for data, difference in differences.items():
+        print(f"{data}: {_shown(_lead({data: difference}, groups))}")
+
+
 def _plot(leads: dict[str, Tensor], rival: str, path: Path) -> None:
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.add_subplot()

@@ -2,9 +2,10 @@
 
     python -m benchmarks.training.end_to_end RESULTS --imagenette DIR --tiny-imagenet DIR [--tune-only]
 
-Each head gets the same narrow ResNet-10 with an 8×8 map of 128 channels, four tuning runs on each set's validation
-data, and then three seeds on its test data. All of it takes about three hours of one core. RESULTS keeps each finished
-run, so the same command goes on after a break. Empty it after changing the code.
+Each head gets the same narrow ResNet-10 with a 6×6 map of 128 channels, and three tuning runs on each set's validation
+data. The rates that are best over both sets then run with three seeds on the test data, as do the default rates of
+AttnVLAD and average pooling. All of it takes about 45 minutes of one core. RESULTS keeps each finished run, so the same
+command goes on after a break. Empty it after changing the code.
 """
 
 import argparse
@@ -23,22 +24,23 @@ from attn_vlad.training import Recipe, train
 from ..timing import print_table
 from .accuracy import CHANNELS, CLUSTERS, HEADS, TUNING_SEED
 from .accuracy_data import rank_in_class
-from .comparing import OURS, Marking, grid, kept, report
+from .comparing import OURS, Marking, kept, report, report_pair
 from .small_images import SmallImages
 
-SIDE, SEEDS, TRAINING, VALIDATION = 64, 3, 3000, 1000
-NETWORK = {"channels": [32, 64, CHANNELS, CHANNELS], "stem_width": 16, "output_stride": 8}
-RECIPE = Recipe(frozen_epochs=0, epochs=10, pretrained=False, freeze_batch_norm=False, mixed_precision=False, workers=0)
-# The first rates of each are its defaults.
-UNIT_GRID = grid(head_lr=(5e-2, 1.5e-2), pool_lr=(1e-3, 1e-2))
-GRIDS = {
-    "average": grid(head_lr=(1e-2, 5e-2), backbone_lr=(2e-3, 6e-3)),
-    OURS: UNIT_GRID,
-    "NetVLAD": UNIT_GRID,
-    "covariance pooling": grid(head_lr=(1e-2, 2e-3), backbone_lr=(2e-3, 6e-3)),
-    "NeXtVLAD": grid(head_lr=(1e-2, 1e-3), pool_lr=(1e-3, 1e-2)),
-    "SALAD": UNIT_GRID,
+SIDE, SEEDS, TRAINING, VALIDATION = 48, 3, 3000, 1000
+NETWORK = {"channels": [16, 32, CHANNELS, CHANNELS], "stem_width": 8, "output_stride": 8}
+RECIPE = Recipe(frozen_epochs=0, epochs=8, pretrained=False, freeze_batch_norm=False, mixed_precision=False, workers=0)
+# Each head tries its default rates, then a faster backbone, and then that with one change of its own.
+FASTER_BACKBONE = {"backbone_lr": 6e-3}
+OWN_CHANGE = {
+    "average": {"head_lr": 5e-2},
+    OURS: {"gate_lr": 3e-2},
+    "NetVLAD": {"head_lr": 1.5e-2},
+    "covariance pooling": {"head_lr": 2e-3},
+    "NeXtVLAD": {"head_lr": 1e-3},
+    "SALAD": {"head_lr": 1.5e-2},
 }
+CANDIDATES = {name: [{}, FASTER_BACKBONE, FASTER_BACKBONE | change] for name, change in OWN_CHANGE.items()}
 
 
 class Task(NamedTuple):
@@ -51,15 +53,17 @@ def load(root: Path, classes: int) -> Task:
     """Of the first `classes`: two parts of the training folder, and the whole of the set's own validation folder."""
     first, second = (data.where(data.labels < classes) for data in splits.classification_splits(root))
     rank = rank_in_class(first) * classes
-    parts = (first.where(rank < TRAINING), first.where((rank >= TRAINING) & (rank < TRAINING + VALIDATION)), second)
-    return Task(*(SmallImages(part, SIDE) for part in parts))
+    training = first.where(rank < TRAINING)
+    validation = first.where((rank >= TRAINING) & (rank < TRAINING + VALIDATION))
+    return Task(*(SmallImages(part, SIDE) for part in (training, validation, second)))
 
 
 def correct(task: Task, head: dict, rates: dict, seed: int, split: str) -> Tensor:
     torch.manual_seed(seed)
     options = {"num_clusters": CLUSTERS, "features": "layer3", "image_size": SIDE, "backbone_options": NETWORK} | head
     model = av.create_model("resnet10t", num_classes=int(task.training.labels.max()) + 1, pretrained=False, **options)
-    train(model, objective := Marking(), task.training, getattr(task, split), None, replace(RECIPE, seed=seed, **rates))
+    objective = Marking()
+    train(model, objective, task.training, getattr(task, split), None, replace(RECIPE, seed=seed, **rates))
     return objective.correct
 
 
@@ -77,23 +81,27 @@ def main() -> None:
         settings = {"data": data, "head": HEADS[name], "rates": rates, "seed": seed, "split": split, "network": NETWORK}
         return kept(arguments.results, settings, partial(correct, tasks[data], HEADS[name], rates, seed, split))
 
-    # Every head's defaults come first, so that a run cut short has compared those.
+    def validated(name: str, rates: dict) -> dict[str, float]:
+        return {data: 100 * float(marks(data, name, rates, TUNING_SEED, "validation").mean()) for data in tasks}
+
+    def tested(name: str, rates: dict) -> dict[str, Tensor]:
+        return {data: torch.stack([marks(data, name, rates, seed, "test") for seed in range(SEEDS)]) for data in tasks}
+
+    def best_rates(name: str) -> dict:
+        return max(CANDIDATES[name], key=lambda rates: sum(validated(name, rates).values()))
+
     rows = [
-        {"head": name, "rates": candidates[place]}
-        | {data: 100 * float(marks(data, name, candidates[place], TUNING_SEED, "validation").mean()) for data in tasks}
-        for place in range(len(UNIT_GRID))
-        for name, candidates in GRIDS.items()
+        {"head": name, "rates": rates or "defaults"} | validated(name, rates)
+        for name, candidates in CANDIDATES.items()
+        for rates in candidates
     ]
-    print_table("Validation accuracy", sorted(rows, key=lambda row: row["head"]))
+    print_table("Validation accuracy", rows)
     if arguments.tune_only:
         return
-    results: dict[str, dict[str, Tensor]] = {name: {} for name in GRIDS}
-    for data in tasks:
-        for name in GRIDS:
-            best = max((row for row in rows if row["head"] == name), key=lambda row, data=data: row[data])["rates"]
-            results[name][data] = torch.stack([marks(data, name, best, seed, "test") for seed in range(SEEDS)])
     groups = {data: torch.arange(len(task.test)) for data, task in tasks.items()}
-    report(results, [name for name in GRIDS if name != OURS], groups, arguments.plot)
+    report_pair("Test accuracy at the default rates", {name: tested(name, {}) for name in ("average", OURS)}, groups)
+    results = {name: tested(name, best_rates(name)) for name in CANDIDATES}
+    report(results, [name for name in CANDIDATES if name != OURS], groups, arguments.plot)
 
 
 if __name__ == "__main__":

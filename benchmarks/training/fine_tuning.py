@@ -3,13 +3,16 @@
     python -m benchmarks.training.fine_tuning gardens-point DIR [--backbone NAME] [--image-size SIDE]
     python -m benchmarks.training.fine_tuning london DIR [--backbone NAME] [--features STAGE] [--image-size SIDE]
         [--epochs N]
+    python -m benchmarks.training.fine_tuning london-west DIR ...
 
 Gardens Point's DIR holds the three walks. London's holds database/ and query/ of Mapillary SLS, each with a JSON file
 that lists `im_paths` and `loc` (east, north, heading). The model after the last epoch is measured, and is not saved.
+Choose settings on london-west, which splits the western half in two and leaves the eastern half unseen.
 """
 
 import argparse
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +32,9 @@ from ..timing import machine
 WALKS = ("day_left", "day_right", "night_right")
 # So neighbouring frames match in training, and an answer is right within two frames.
 METRES_PER_FRAME = 10.0
-LONDON_MIDDLE, GAP, TURN = 699_805.0, 100.0, 40.0
+# Metres east. As many photos of the western half lie on either side of its middle.
+LONDON_MIDDLE, WEST_MIDDLE = 699_805.0, 698_149.0
+GAP, TURN = 100.0, 40.0
 
 
 class Places(NamedTuple):
@@ -50,14 +55,19 @@ def gardens_point(root: Path) -> Places:
     return Places(data.where(frame < 100), data.where(tested), searches)
 
 
-def london(root: Path) -> Places:
-    """The western half trains, but for a strip along the border, and the eastern half is searched."""
+def london(root: Path, border: float = LONDON_MIDDLE, end: float = math.inf) -> Places:
+    """What lies west of `border` trains, but for a strip along it. From there east to `end` is searched."""
     database, queries = (json.loads((root / part / f"{part}.json").read_text()) for part in ("database", "query"))
     files = [root / name for name in database["im_paths"] + queries["im_paths"]]
     poses = torch.tensor(database["loc"] + queries["loc"], dtype=torch.float64)
-    data, is_east = Labelled(files, poses, [], are_places=True), poses[:, 0] >= LONDON_MIDDLE
-    is_query = (torch.arange(len(files)) >= len(database["loc"]))[is_east]
-    return Places(data.where(poses[:, 0] < LONDON_MIDDLE - GAP), data.where(is_east), [(~is_query, is_query)])
+    data, east = Labelled(files, poses, [], are_places=True), poses[:, 0]
+    tested = (east >= border) & (east < end)
+    is_query = (torch.arange(len(files)) >= len(database["loc"]))[tested]
+    return Places(data.where(east < border - GAP), data.where(tested), [(~is_query, is_query)])
+
+
+def london_west(root: Path) -> Places:
+    return london(root, WEST_MIDDLE, LONDON_MIDDLE - GAP)
 
 
 class Searching(MetricLearning):
@@ -80,7 +90,7 @@ class Searching(MetricLearning):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sets = {"gardens-point": gardens_point, "london": london}
+    sets = {"gardens-point": gardens_point, "london": london, "london-west": london_west}
     parser.add_argument("set", choices=sets)
     parser.add_argument("root", type=Path)
     parser.add_argument("--backbone", default="resnet18")
@@ -89,18 +99,21 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=DEFAULTS.epochs)
     parser.add_argument("--backbone-lr", type=float)
     parser.add_argument("--last-blocks", type=int, default=DEFAULTS.last_blocks)
+    parser.add_argument("--min-crop", type=float, default=0.35)
+    parser.add_argument("--colour", type=float)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
     places = sets[arguments.set](arguments.root)
-    given = {name: getattr(arguments, name) for name in ("epochs", "backbone_lr", "last_blocks", "seed")}
-    recipe = replace(DEFAULTS, **given)
+    settings = {name: getattr(arguments, name) for name in ("epochs", "backbone_lr", "last_blocks", "seed")}
+    recipe = replace(DEFAULTS, **settings)
     torch.manual_seed(recipe.seed)
     model = av.create_model(
         arguments.backbone, "attn_vlad", num_clusters=32, features=arguments.features, image_size=arguments.image_size
     )
     objective = Searching(places.searches)
-    training, test = Images(places.training, model.preprocessing), WholePhotos(places.test, model.preprocessing)
+    training = Images(places.training, model.preprocessing, arguments.min_crop, colour=arguments.colour)
+    test = WholePhotos(places.test, model.preprocessing)
     if train(model, objective, training, test, None, recipe)["skipped"]:
         raise SystemExit("some photos could not be read")
     before, after = objective.hits
