@@ -33,10 +33,11 @@ def main(arguments):
         return one_split(arguments)
     if arguments.evaluate is not None:
         raise ValueError("a model has trained on the other splits' test videos; evaluate it on its own --split")
-    runs = [
-        one_split(Namespace(**vars(arguments) | {"split": n, "output": arguments.output / f"split{n}"})) for n in "123"
-    ]
-    each = {f"top-1 of split {n}": metrics["top-1"] for n, metrics in enumerate(runs, 1)}
+    runs = []
+    for split in (1, 2, 3):
+        options = vars(arguments) | {"split": split, "output": arguments.output / f"split{split}"}
+        runs.append(one_split(Namespace(**options)))
+    each = {f"top-1 of split {split}": metrics["top-1"] for split, metrics in enumerate(runs, 1)}
     return each | {f"mean {name}": mean(metrics[name] for metrics in runs) for name in runs[0]}
 
 

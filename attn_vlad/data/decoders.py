@@ -96,14 +96,14 @@ def _common(path: Path, head: bytes, request: Request, stack: ExitStack) -> Deco
     except Image.DecompressionBombError:
         raise
     except Exception as error:
-        first = error.with_traceback(None)  # Its frames hold the pixels so far.
+        first_error = error.with_traceback(None)  # Its frames hold the pixels so far.
     image = None  # type: ignore[assignment]
     try:
         return _tiff(path, request, stack) if is_tiff else _mended(path, request, stack)
     except Image.DecompressionBombError:
         raise
     except Exception:
-        raise first from None
+        raise first_error from None
 
 
 def _pillow(image: Image.Image, request: Request, stack: ExitStack, copies: int = 1) -> Decoded:
@@ -124,7 +124,8 @@ def _pillow(image: Image.Image, request: Request, stack: ExitStack, copies: int 
 
 
 def _mended(path: Path, request: Request, stack: ExitStack) -> Decoded:
-    with Image.open(io.BytesIO((mended := mend(path.read_bytes())).content), formats=_FORMATS) as image:
+    mended = mend(path.read_bytes())
+    with Image.open(io.BytesIO(mended.content), formats=_FORMATS) as image:
         if mended.exif is not None:
             image.info["exif"] = mended.exif
         if _is_deep_png(mended.content):

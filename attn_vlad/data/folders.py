@@ -72,7 +72,7 @@ def walk_photos(
     # Real folders go first, so that a photo is named by its own folder and not by a link to it.
     real, linked = [""], list[str]()
     while real or linked:
-        prefix = (real or linked).pop()
+        prefix = real.pop() if real else linked.pop()
         try:
             if (location := Path(os.path.realpath(root / prefix))) in seen:
                 continue
@@ -88,7 +88,8 @@ def walk_photos(
             suffix = os.path.splitext(entry.name)[1].lower()  # noqa: PTH122
             try:
                 if entry.is_dir():
-                    (linked if entry.is_symlink() else real).append(f"{prefix}{entry.name}/")
+                    waiting = linked if entry.is_symlink() else real
+                    waiting.append(f"{prefix}{entry.name}/")
                 elif suffix in wanted or entry.is_symlink():
                     status = entry.stat()  # Raises for a link whose target is gone, perhaps with its drive.
                     if suffix in wanted and entry.is_file():
@@ -100,7 +101,19 @@ def walk_photos(
 
 
 def list_photos(sources: Iterable[PathLike], videos: bool = False) -> list[Path]:
-    """The given files, and the photos in the given folders in sorted order; with `videos`, those too."""
+    """The files among `sources`, and the photos below the folders among them, in sorted order.
+
+    Args:
+        sources: files and folders. Links are followed, and hidden files are passed over.
+        videos: list the videos in the folders too.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> for name in ("b.jpg", "a.png", "notes.txt"):
+        ...     Path(name).touch()
+        >>> [path.name for path in av.list_photos(["."])]
+        ['a.png', 'b.jpg']
+    """
     paths = []
     for source in (Path(source).expanduser() for source in sources):
         if not source.exists():

@@ -47,7 +47,20 @@ def is_file(photo: object) -> bool:
 
 
 def read_photo(photo: Photo, preprocessing: Preprocessing) -> Tensor:
-    """A file or a frame as a model's input [1,C,H,W]: upright, resized and normalised as `preprocessing` says."""
+    """A file or a frame as a model's input [1,C,H,W]: upright, resized and normalised as `preprocessing` says.
+
+    Args:
+        photo: a file, a PIL image, a uint8 array [H,W,3] in RGB, or a uint8 tensor [3,H,W].
+        preprocessing: the model's.
+
+    Raises:
+        PhotoError: if the file cannot be read. It is a `ValueError`.
+
+    Examples:
+        >>> model = av.create_model("resnet18", "avg", pretrained=False)
+        >>> av.read_photo(torch.zeros(3, 480, 640, dtype=torch.uint8), model.preprocessing).shape
+        torch.Size([1, 3, 192, 256])
+    """
     return preprocessing.normalize(load_pixels(photo, preprocessing).values[None])
 
 
@@ -58,9 +71,10 @@ def load_pixels(photo: Photo, preprocessing: Preprocessing) -> Pixels:
         image = image.convert("L") if len(preprocessing.mean) == 1 else image
         return Pixels(_resized(image, preprocessing.size_for(size[1], size[0]), preprocessing.resampling), size)
 
+    may_reduce = preprocessing.resampling == "fast"
     if isinstance(photo, str | os.PathLike):
-        return _read(Path(photo).expanduser(), preprocessing, preprocessing.resampling == "fast", resized)
-    return resized(*_upright_rgb(in_memory(frame_to_image(photo)), preprocessing, preprocessing.resampling == "fast"))
+        return _read(Path(photo).expanduser(), preprocessing, may_reduce, resized)
+    return resized(*_upright_rgb(in_memory(frame_to_image(photo)), preprocessing, may_reduce))
 
 
 def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, tuple[int, int]]:
@@ -98,8 +112,12 @@ def frame_to_image(frame: object) -> Image.Image:
         raise TypeError(f"expected a file, a PIL image, an array or a tensor, got {type(frame).__name__}")
     valid = frame.dtype in (np.uint8, torch.uint8) and frame.ndim in (2, 3) and 0 not in frame.shape
     if valid:
-        array = frame if isinstance(frame, np.ndarray) else frame.cpu().movedim(0, -1 if frame.ndim == 3 else 0).numpy()
-        array = np.atleast_3d(array)
+        if isinstance(frame, np.ndarray):
+            array = np.atleast_3d(frame)
+        elif frame.ndim == 3:
+            array = frame.cpu().permute(1, 2, 0).numpy()
+        else:
+            array = frame.cpu()[..., None].numpy()
         if array.shape[2] in (1, 3, 4):
             return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
     raise ValueError(

@@ -30,12 +30,12 @@ def jpeg_xl_size(content: bytes) -> tuple[int, int]:
 def _codestream(content: bytes) -> int:
     if content.startswith(_BARE):
         return 0
-    place = 0
-    while place < len(content):
-        length, kind, body = int.from_bytes(content[place : place + 4]), content[place + 4 : place + 8], place + 8
+    offset = 0
+    while offset < len(content):
+        length, kind, body = int.from_bytes(content[offset : offset + 4]), content[offset + 4 : offset + 8], offset + 8
         if length == 1:
             length, body = int.from_bytes(content[body : body + 8]), body + 8
         if kind in (b"jxlc", b"jxlp"):
             return body + 4 if kind == b"jxlp" else body  # A part begins with its number.
-        place += max(length, 8)
+        offset += max(length, 8)
     raise ValueError("it holds no JPEG XL image")

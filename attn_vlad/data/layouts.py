@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .folders import is_hidden, is_listed
-from .labelled import report_left_out, some
+from .labelled import first_few, report_left_out
 
 EXPECTED = "train/CLASS/PHOTO beside val/CLASS/PHOTO, or CLASS/PHOTO alone"
 KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
@@ -85,7 +85,7 @@ def _split_folder(folders: list[Path], names: tuple[str, ...]) -> Path | None:
     for name in names:
         found = [folder for folder in folders if _split_name(folder) == name]
         if len(found) > 1:
-            raise ValueError(f"expected one folder for the split {name}, got {some(found)}")
+            raise ValueError(f"expected one folder for the split {name}, got {first_few(found)}")
         if found:
             return found[0]
     return None
@@ -98,6 +98,6 @@ def _refuse_unknown_splits(base: Path, folders: list[Path]) -> None:
     shared = sorted(set.intersection(*({inner.name for inner in subfolders(folder)} for folder in folders)))
     if len(shared) > 1:
         raise ValueError(
-            f"cannot tell splits from classes in {base}: {some([folder.name for folder in folders])} all hold "
-            f"{some(shared)}; expected {EXPECTED}. Rename the splits, or put the classes in a folder named train"
+            f"cannot tell splits from classes in {base}: {first_few([folder.name for folder in folders])} all hold "
+            f"{first_few(shared)}; expected {EXPECTED}. Rename the splits, or put the classes in a folder named train"
         )

@@ -33,13 +33,15 @@ def mend(content: bytes) -> Mended:
 
 
 def _jpeg(content: bytes) -> Mended:
-    parts, exif, place, scans, has_end = [content[:2]], None, 2, list[bytes](), False
-    while marker := _MARKER.search(content, place):
+    parts, exif, offset = [content[:2]], None, 2
+    scans: list[bytes] = []
+    has_end = False
+    while marker := _MARKER.search(content, offset):
         kind, start = marker[1][0], marker.end()
         end = start + max(2, int.from_bytes(content[start : start + 2]))
         body = content[start + 2 : end]
         if scans:
-            parts.append(content[place : marker.start()])
+            parts.append(content[offset : marker.start()])
             # What follows a lost end marker, such as a video, has bytes that look like markers.
             fits = 6 <= len(body) <= 12 if kind == _SCAN else content[end : end + 1] == b"\xff"
             if kind not in _BETWEEN_SCANS or not fits:
@@ -52,10 +54,10 @@ def _jpeg(content: bytes) -> Mended:
         # Of the application segments and comments, only Adobe's bears on the pixels: it gives the colour space.
         if kind < 0xE0 or (kind == _ADOBE and len(body) >= 12):
             parts.append(content[marker.start() : end])
-        place = end
+        offset = end
     else:
         # A download that broke off may be padded with zeros, which would decode.
-        rest = content[place:]
+        rest = content[offset:]
         parts.append(rest[: len(rest.rstrip(b"\0")) + 4].removesuffix(b"\xff"))
     if not has_end and not _are_complete(scans):
         raise ValueError("expected further scans")
@@ -75,19 +77,19 @@ def _are_complete(scans: list[bytes]) -> bool:
 
 
 def _png(content: bytes) -> Mended:
-    parts, exif, place = [content[:8]], None, 8
-    while len(content) >= place + 8:
-        length, kind = struct.unpack_from(">I4s", content, place)
-        body = content[place + 8 : place + 8 + length]
+    parts, exif, offset = [content[:8]], None, 8
+    while len(content) >= offset + 8:
+        length, kind = struct.unpack_from(">I4s", content, offset)
+        body = content[offset + 8 : offset + 8 + length]
         if kind in (b"IHDR", b"PLTE"):
-            parts.append(content[place : place + 12 + length])
+            parts.append(content[offset : offset + 12 + length])
         elif kind in (b"IDAT", b"tRNS"):
             parts.append(_png_chunk(kind, body))
         elif kind == b"eXIf":
             exif = body
         elif kind == b"IEND":
             break
-        place += 12 + length
+        offset += 12 + length
     return Mended(b"".join([*parts, _png_chunk(b"IEND", b"")]), exif)
 
 
@@ -96,14 +98,14 @@ def _png_chunk(kind: bytes, body: bytes) -> bytes:
 
 
 def _webp(content: bytes) -> Mended:
-    parts, exif, place = [b"WEBP"], None, 12
-    while len(content) >= place + 8:
-        kind, length = struct.unpack_from("<4sI", content, place)
-        chunk = content[place : place + 8 + length]
+    parts, exif, offset = [b"WEBP"], None, 12
+    while len(content) >= offset + 8:
+        kind, length = struct.unpack_from("<4sI", content, offset)
+        chunk = content[offset : offset + 8 + length]
         if kind in (b"VP8X", b"ALPH", b"VP8 ", b"VP8L", b"ANIM", b"ANMF") and len(chunk) == 8 + length:
             parts.append(chunk + bytes(length % 2))
         elif kind == b"EXIF":
             exif = chunk[8:]
-        place += 8 + length + length % 2
+        offset += 8 + length + length % 2
     body = b"".join(parts)
     return Mended(b"RIFF" + len(body).to_bytes(4, "little") + body, exif)

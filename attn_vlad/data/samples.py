@@ -23,22 +23,51 @@ _PLACE_COLOUR = 0.4
 
 
 class Samples(Protocol):
+    """A data set as `train` takes it. Any class with these members will do.
+
+    Examples:
+        >>> class Noise:
+        ...     labels = torch.arange(100) % 10
+        ...
+        ...     def __len__(self):
+        ...         return len(self.labels)
+        ...
+        ...     def load(self, index, augment):
+        ...         return torch.randint(256, (3, 32, 32), dtype=torch.uint8), None
+    """
+
     labels: Tensor
+    """Classes [n], positions [n,2] in metres, or those and headings [n,3] in degrees."""
 
     def __len__(self) -> int: ...
 
     def load(self, index: int, augment: bool) -> Item:
-        """Raises `PhotoError` for a broken file."""
+        """uint8 pixels [C,H,W] and None, or a clip [C,T,H,W] and its mask [T]. A broken file raises `PhotoError`."""
 
 
 class Images:
     """uint8 pixels [C,H,W]: a random crop of at least `min_crop` of the area, or unaugmented the centre.
 
     Args:
+        data: the files and their labels, such as one of `classification_splits`.
+        preprocessing: the model's, which gives the size.
+        min_crop: the least share of the photo's area that a random crop keeps.
         mirror: half of the crops. By default all but places are, since a mirrored place is another place.
         colour: how far brightness, contrast and saturation vary, and hue by a quarter of it. By default only those of
             places do.
         rand_augment: the magnitude of torchvision's RandAugment, up to 30, or 0 for none.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from attn_vlad.data.samples import Images
+        >>> from attn_vlad.data.splits import Labelled
+        >>> Image.new("RGB", (640, 480)).save("cat.jpg")
+        >>> data = Labelled([Path("cat.jpg")], torch.tensor([0]), ["cat"])
+        >>> model = av.create_model("five_conv", "avg", pretrained=False, image_size=64)
+        >>> pixels, _ = Images(data, model.preprocessing).load(0, augment=True)
+        >>> pixels.shape
+        torch.Size([3, 64, 64])
     """
 
     def __init__(
@@ -99,7 +128,10 @@ class Images:
 
 
 class WholePhotos:
-    """For validation: uint8 pixels [C,H,W] of each whole photo, at the size at which an index takes it."""
+    """For validation: uint8 pixels [C,H,W] of each whole photo, at the size at which an index takes it.
+
+    It takes the `data` and the `preprocessing` of `Images`. Photos of other proportions get another H and W.
+    """
 
     def __init__(self, data: Labelled, preprocessing: Preprocessing) -> None:
         self.files, self.labels, self._preprocessing = data.files, data.labels, preprocessing
@@ -117,8 +149,14 @@ class WholePhotos:
 class Clips(Images):
     """uint8 pixels [C,T,H,W] of `frames` frames of each video, all cropped alike. Short videos are masked.
 
-    The frames are spread over the video, unless they are to be `consecutive`. Validation averages its outputs over
-    `test_clips` clips of each video. `augmentation` has the keywords of `Images`.
+    Args:
+        data: the videos and their labels, such as one of `ucf101_splits`.
+        preprocessing: the model's, which gives the size.
+        frames: T.
+        min_crop: as for `Images`.
+        consecutive: take one run of frames. Otherwise they are spread over the video.
+        test_clips: validation averages its outputs over this many clips of each video.
+        **augmentation: the other keywords of `Images`.
     """
 
     def __init__(
@@ -149,11 +187,18 @@ class Clips(Images):
         clip = read_frames(self.files[index], self._frames, phase, self._consecutive)
         clip = self._augmented(clip) if augment else _centre(clip, self._size)
         clip = (v2.functional.rgb_to_grayscale(clip) if self._grey else clip).transpose(0, 1)
-        return pad(clip, (0, 0, 0, 0, 0, self._frames - clip.shape[1])), torch.arange(self._frames) < clip.shape[1]
+        found = clip.shape[1]
+        return pad(clip, (0, 0, 0, 0, 0, self._frames - found)), torch.arange(self._frames) < found
 
 
 class Features:
-    """What `Model.local_features` gave for each sample, held in memory. Training on them skips the backbone."""
+    """What `Model.local_features` gave for each sample, held in memory. Training on them skips the backbone.
+
+    Args:
+        features: floats [n,...], stacked as `Model.local_features` gives them.
+        masks: the frame masks [n,T] of clips, or None.
+        labels: as in `Samples`.
+    """
 
     def __init__(self, features: Tensor, masks: Tensor | None, labels: Tensor) -> None:
         self.features, self.masks, self.labels = features, masks, labels

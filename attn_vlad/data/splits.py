@@ -10,7 +10,7 @@ import torch
 from ..text import printable
 from .folders import list_photos
 from .label_files import read_labels
-from .labelled import LOG, Labelled, report_found, report_left_out, some
+from .labelled import LOG, Labelled, first_few, report_found, report_left_out
 from .layouts import EXPECTED, find_layout, subfolders
 from .places import FAR, gsv_cities_place, heading, utm_position
 from .ucf101 import ucf101_splits
@@ -29,7 +29,24 @@ def class_folders(root: Path, classes: list[str] | None = None) -> Labelled:
 
 
 def classification_splits(root: Path) -> tuple[Labelled, Labelled]:
-    """The training and validation folders below `root`; without those, a fixed tenth of the photos is held out."""
+    """The training and validation folders below `root`; without those, a fixed tenth of the photos is held out.
+
+    Args:
+        root: the folder that the data set was unpacked into.
+
+    Returns:
+        The training and the validation split, each with class numbers [n] as its labels.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from attn_vlad.data.splits import classification_splits
+        >>> for folder in ("train/cat", "train/dog", "val/cat", "val/dog"):
+        ...     Path(folder).mkdir(parents=True)
+        ...     Path(folder, "1.jpg").touch()
+        >>> training, validation = classification_splits(Path("."))
+        >>> training.classes, training.labels
+        (['cat', 'dog'], tensor([0, 1]))
+    """
     layout = find_layout(root)
     training = class_folders(layout.training)
     _check_variety(training, layout.training)
@@ -45,12 +62,20 @@ def classification_splits(root: Path) -> tuple[Labelled, Labelled]:
     report_found("training", training, layout.training)
     report_found("validation", validation, source)
     if untested := sorted(set(training.classes) - set(validation.present_classes())):
-        LOG.info(printable(f"classes without validation samples ({len(untested):,}): {some(untested)}"))
+        LOG.info(printable(f"classes without validation samples ({len(untested):,}): {first_few(untested)}"))
     return training, validation
 
 
 def retrieval_splits(root: Path) -> tuple[Labelled, Labelled]:
-    """The training and validation folders below `root`, of classes or places; or else some classes are held out."""
+    """The training and validation folders below `root`, of classes or places; or else some classes are held out.
+
+    Args:
+        root: the folder that the data set was unpacked into.
+
+    Returns:
+        The training and the validation split. Their labels are classes [n], positions [n,2] in metres, or those and
+            headings [n,3] in degrees. Where there is a folder of queries, `is_query` marks its photos.
+    """
     layout = find_layout(root)
     training = _places_or_classes(layout.training, list_photos([layout.training]))
     _check_variety(training, layout.training)
@@ -130,10 +155,12 @@ def _places_or_classes(root: Path, files: list[Path]) -> Labelled:
     level = len(root.parts)
     sides = [file.parts[level].lower() for file in files]
     if example is None:
-        data = _by_folder(root, files, depth=1 if set(sides) <= {*_QUERIES, *_DATABASE} else 0)
+        has_sides = set(sides) <= {*_QUERIES, *_DATABASE}
+        data = _by_folder(root, files, depth=1 if has_sides else 0)
     else:
         poses = torch.tensor([(*utm_position(file.name), heading(file.name)) for file in files], dtype=torch.float64)
-        data = Labelled(files, poses if poses[:, 2].isfinite().any() else poses[:, :2].contiguous(), [], True)
+        has_headings = bool(poses[:, 2].isfinite().any())
+        data = Labelled(files, poses if has_headings else poses[:, :2].contiguous(), [], are_places=True)
     is_query = torch.tensor([any(part.lower() in _QUERIES for part in file.parts[level:-1]) for file in files])
     if is_query.all():
         raise ValueError(f"{root} holds only queries; expected a folder named database beside them")

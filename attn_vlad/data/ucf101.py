@@ -26,14 +26,16 @@ def ucf101_splits(root: Path, split: int = 1) -> tuple[Labelled, Labelled]:
             f"got {len(classes)}"
         )
     report_left_out("classes without videos", [name for name in listed_classes if name not in classes])
-    numbers, results, unlisted = {name.lower(): number for number, name in enumerate(classes)}, [], dict(videos)
+    numbers = {name.lower(): number for number, name in enumerate(classes)}
+    results, unlisted = [], dict(videos)
     for purpose, name in (("training", f"trainlist0{split}.txt"), ("validation", f"testlist0{split}.txt")):
         listed = [path for path in _read_videos(_find(name, files, root)) if path.parent.name.lower() in numbers]
         report_left_out(f"missing videos of {name}", [path for path in listed if _key(path) not in videos])
         found = [key for key in map(_key, listed) if key in videos]
         if not found:
             raise FileNotFoundError(f"none of the videos in {name} is below {root}")
-        results.append(Labelled([videos[key] for key in found], torch.tensor([numbers[c] for c, _ in found]), classes))
+        labels = torch.tensor([numbers[folder] for folder, _ in found])
+        results.append(Labelled([videos[key] for key in found], labels, classes))
         report_found(purpose, results[-1], name)
         for key in found:
             unlisted.pop(key, None)

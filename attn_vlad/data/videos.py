@@ -42,7 +42,21 @@ def check_fps(fps: float | None) -> None:
 
 
 def video_frames(path: PathLike, fps: float = DEFAULT_FPS) -> Iterator[VideoFrame]:
-    """The first frame of each 1/`fps` seconds, by the video's own clock, as it is decoded. None is repeated."""
+    """The first frame of each 1/`fps` seconds, by the video's own clock, as it is decoded. None is repeated.
+
+    Args:
+        path: a video file.
+        fps: the most frames for each second of video.
+
+    Yields:
+        Frames with upright uint8 RGB `pixels` [H,W,3], their `path`, and their `time` in seconds.
+
+    Examples:
+        ```python
+        for frame in av.video_frames("walk.mp4", fps=2):
+            descriptor = model(av.read_photo(frame.pixels, model.preprocessing))
+        ```
+    """
     check_fps(fps)
     cv2, path, last_part = require("cv2", "retrieval"), Path(path).expanduser(), -1
     if not path.is_file():
@@ -116,8 +130,11 @@ def _decode(
     with _opened(cv2, path) as video:  # One thread: a loader's workers already fill the cores.
         length = length or int(video.get(cv2.CAP_PROP_FRAME_COUNT))
         parts = min(count, length)
-        start = int(phase * (length - parts))
-        wanted = {start + part if consecutive else int((part + phase) * length / parts) for part in range(parts)}
+        if consecutive:
+            start = int(phase * (length - parts))
+            wanted = set(range(start, start + parts))
+        else:
+            wanted = {int((part + phase) * length / parts) for part in range(parts)}
         frames, decoded = list[np.ndarray](), 0
         while (length <= 0 or len(frames) < len(wanted)) and video.grab():
             if decoded in wanted and (frame := video.retrieve()[1]) is not None:

@@ -68,16 +68,14 @@ class Loader:
         """This process's share of each batch, or all of it unless `shared`; augmented if there is a `seed`."""
         rank, count = (self.accelerator.process_index, self.accelerator.num_processes) if shared else (0, 1)
         # Not tensors: each would take a file descriptor on its way to a worker that is not forked.
-        shares = [
-            np.split(np.pad(batch.numpy(), (0, -len(batch) % count), constant_values=-1), count)[rank]
-            for batch in batches
-        ]
+        shares = [_equal_shares(batch.numpy(), count)[rank] for batch in batches]
         for share in self.workers.read(self._source, shares, seed):
             for fault in set(share.faults) - self.broken:
                 report_skipped(fault)
                 self.broken.add(fault)
             send = partial(Tensor.to, device=self.accelerator.device, non_blocking=True)
-            mask, has_filler = None if share.mask is None else send(share.mask), bool((share.numbers < 0).any())
+            mask = None if share.mask is None else send(share.mask)
+            has_filler = bool((share.numbers < 0).any())
             yield Batch(send(share.x), mask, send(share.numbers), share.sizes, has_filler)
 
 
@@ -91,13 +89,20 @@ def open_loaders(parts: Sequence[Samples], accelerator: Accelerator, workers: in
         first.workers.stop()
 
 
+def _equal_shares(numbers: np.ndarray, count: int) -> list[np.ndarray]:
+    """Padded with -1, which stands for filler."""
+    missing = -len(numbers) % count
+    return np.split(np.pad(numbers, (0, missing), constant_values=-1), count)
+
+
 def _workers_for(samples: Samples, device: torch.device, most: int) -> Workers:
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if hasattr(os, "sched_getaffinity"):  # A cluster's job may be held to a few of the machine's cores.
         cores = min(cores, len(os.sched_getaffinity(0)))
     # A model on the CPU uses every core itself.
     spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
-    return Workers(0 if isinstance(samples, Features) else max(0, min(most, spare)), pin=device.type == "cuda")
+    count = 0 if isinstance(samples, Features) else max(0, min(most, spare))
+    return Workers(count, pin=device.type == "cuda")
 
 
 def _first_readable(samples: Samples) -> Item:

@@ -1,5 +1,7 @@
 """A frozen backbone's features, computed once."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def _cache(loader: Loader, stage: Stage, reporter: Reporter, like: Tensor, like_
         loader.samples.labels,
     )
     cache.absent = set(range(count))
-    for batch in reporter.track(loader.in_order(size), -(-count // size), "caching features"):
+    for batch in reporter.track(loader.in_order(size), math.ceil(count / size), "caching features"):
         results = stage.local_features(batch.x, batch.mask)
         for target, values in zip((cache.features, cache.masks), results, strict=True):
             if target is not None and values is not None:

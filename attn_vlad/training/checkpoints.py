@@ -41,6 +41,10 @@ class Progress:
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
     """The validation metrics before "training" and before "fine-tuning", where they were taken."""
 
+    def has_begun(self, epoch: int) -> bool:
+        """Whether any batch of `epoch`, or of a later one, is finished."""
+        return self.epoch > epoch or (self.epoch == epoch and self.step > 0)
+
 
 @dataclass
 class Checkpoint:
@@ -111,7 +115,9 @@ def load_checkpoint(path: Path, model: Model) -> Checkpoint:
     check_version(path, int(version) if version.isdecimal() else version, VERSION)
     try:
         state = json.loads(header["state"])
-        return _unpacked(*(from_version_1(tensors, state, model) if version == "1" else (tensors, state)))
+        if version == "1":
+            tensors, state = from_version_1(tensors, state, model)
+        return _unpacked(tensors, state)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 
@@ -120,13 +126,14 @@ def _unpacked(tensors: dict[str, Tensor], state: dict[str, Any]) -> Checkpoint:
     rates = {name: (rate, decay) for name, (rate, decay) in state["rates"].items()}
     progress = replace(Progress(**state), rates=rates, run=dict(state["run"]))
     checkpoint = Checkpoint(progress, {}, {}, {}, tensors.pop("most_alike", None))
+    weights = {"model": checkpoint.model, "average": checkpoint.average}
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")
         if kind == "optimizer":
             parameter, _, name = name.rpartition("/")
             checkpoint.optimizer.setdefault(parameter, {})[name] = tensor
         else:
-            {"model": checkpoint.model, "average": checkpoint.average}[kind][name] = tensor
+            weights[kind][name] = tensor
     return checkpoint
 
 

@@ -1,5 +1,6 @@
 """Setting, from the training data, those parts of a model that are still at their constructor's values."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,11 +24,12 @@ def initialize(model: Model, loader: Loader, recipe: Recipe) -> None:
         return
     order = torch.randperm(len(loader.samples), generator=torch.Generator().manual_seed(recipe.seed))
     order = order[: _CLIPS if loader.has_clips else _IMAGES]
-    batches = loader.load(order.tensor_split(-(-len(order) // recipe.batch_size)), shared=False)
+    batches = loader.load(order.tensor_split(math.ceil(len(order) / recipe.batch_size)), shared=False)
     if isinstance(loader.samples, Features):
         features: Any = ((batch.x.float(), batch.mask) for batch in batches)
     else:
-        features = fitting.each_local_features(model, ((model.preprocessing.normalize(b.x), b.mask) for b in batches))
+        inputs = ((model.preprocessing.normalize(batch.x), batch.mask) for batch in batches)
+        features = fitting.each_local_features(model, inputs)
     if model.needs_fitting:
         fitting.fit_to_features(model, features, recipe.seed, recipe.sharpness)
     else:

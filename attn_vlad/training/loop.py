@@ -1,6 +1,7 @@
 """The one training loop: k-means initialisation, a frozen stage, then fine-tuning."""
 
 import logging
+import math
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -38,7 +39,7 @@ from .recipe import Recipe
 from .reporting import Reporter
 from .stages import Stage, precision
 from .validation import count_broken, each_result, predict, validate, views
-from .workers import mix
+from .workers import derived_seed
 
 MODEL = "model"
 _MAX_GRADIENT_NORM = 5.0
@@ -55,8 +56,29 @@ def train(
 ) -> dict[str, float]:
     """Train `model` in place, on all processes that torchrun or accelerate started, and return its validation metrics.
 
-    `output` receives a checkpoint, TensorBoard logs, and at the end the folder "model" for `load_model`. If it holds a
-    checkpoint already, the run resumes from there and ends as it would have without the break.
+    The model is that of the last epoch: the validation data chooses nothing.
+
+    Args:
+        model: from `create_model` or `load_model`. What is not yet fitted is first fitted to `training`.
+        objective: such as `Classification` or `MetricLearning`.
+        training: `Images`, `Clips` or `Features`, or anything else that follows `Samples`.
+        validation: the same, or `WholePhotos`.
+        output: a folder for the checkpoint, TensorBoard logs, and at the end the folder "model" for `load_model`. If
+            it holds a checkpoint already, the run resumes from there and ends as it would have without the break.
+        recipe: the epochs, the learning rates and the loop's other settings.
+
+    Returns:
+        The objective's metrics, and as "skipped" the number of broken files.
+
+    Examples:
+        >>> from attn_vlad.data.samples import Features
+        >>> from attn_vlad.training import Classification, Recipe, train
+        >>> model = av.create_model("five_conv", "avg", num_classes=2, pretrained=False)
+        >>> labels = torch.arange(16) % 2
+        >>> features, _ = model.local_features(torch.randn(16, 3, 32, 32) + labels.view(16, 1, 1, 1))
+        >>> data = Features(features.detach(), None, labels)
+        >>> list(train(model, Classification(), data, data, recipe=Recipe(frozen_epochs=2, epochs=0)))
+        ['top-1', 'top-5', 'skipped']
     """
     if isinstance(training, Features) and recipe.epochs:
         raise ValueError(f"cached features cannot train the backbone: expected epochs=0, got {recipe.epochs}")
@@ -116,13 +138,15 @@ class _Run:
             self.average = ModelEmaV3(self.model, recipe.ema, use_warmup=True)
             if self.resumed is not None:
                 self.average.module.load_state_dict(self.resumed.average)
-        self.reporter.say("learning rates: " + ", ".join(f"{n} {v:g}" for n, v in vars(recipe).items() if "_lr" in n))
+        rates = [f"{name} {value:g}" for name, value in vars(recipe).items() if name.endswith("_lr")]
+        self.reporter.say("learning rates: " + ", ".join(rates))
+        fine_tuning = range(recipe.frozen_epochs, recipe.frozen_epochs + recipe.epochs)
         if self.progress.epoch < recipe.frozen_epochs:
-            metrics = self._stage(True, range(recipe.frozen_epochs))
-        if self.progress.epoch < recipe.frozen_epochs + recipe.epochs:
-            if recipe.frozen_epochs and (self.progress.epoch, self.progress.step) == (recipe.frozen_epochs, 0):
+            metrics = self._stage(range(recipe.frozen_epochs), frozen=True)
+        if self.progress.epoch < fine_tuning.stop:
+            if recipe.frozen_epochs and not self.progress.has_begun(fine_tuning.start):
                 self.progress.scores["fine-tuning"] = metrics or self._validate(self.loaders[1:])
-            metrics = self._stage(False, range(recipe.frozen_epochs, recipe.frozen_epochs + recipe.epochs))
+            metrics = self._stage(fine_tuning, frozen=False)
         metrics = metrics or self._validate(self.loaders[1:])
         if self.average is not None:
             self.model.load_state_dict(self.average.module.state_dict())
@@ -172,23 +196,24 @@ class _Run:
         loader = self.loaders[0]
         if self.most_alike is None and objective.lacks_headings(loader.samples.labels):
             self.reporter.say("headings are missing: matching each photo with the most similar one nearby")
-            results = each_result(Stage(self.model, self.recipe, True), objective, loader)
+            results = each_result(Stage(self.model, self.recipe, frozen=True), objective, loader)
             described = ((outputs, numbers) for outputs, _, numbers in results)
             self.most_alike = objective.find_most_alike(described, loader.samples.labels, self.model.out_features)
         objective.most_alike = self.most_alike
 
-    def _stage(self, frozen: bool, epochs: range) -> dict[str, float]:
+    def _stage(self, epochs: range, frozen: bool) -> dict[str, float]:
         accelerator, recipe, progress = self.accelerator, self.recipe, self.progress
         roles = self.model.parameter_roles()
         for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(name in progress.rates and not (frozen and roles[name] == "backbone"))
+            is_held = frozen and roles[name] == "backbone"
+            parameter.requires_grad_(name in progress.rates and not is_held)
         if not frozen and not recipe.freeze_batch_norm and accelerator.num_processes > 1 and torch.cuda.is_available():
             convert_sync_batchnorm(self.model)  # torch's own would drop the activation that timm fuses into a norm.
         stage = Stage(self.model, recipe, frozen)
         may_cache = frozen and not isinstance(self.objective, Pretext)
         training, *validation = cached(self.loaders, stage, self.reporter) if may_cache else self.loaders
         optimizer = create_optimizer(self.model, progress.rates)
-        if self.resumed is not None and (progress.epoch, progress.step) > (epochs.start, 0):
+        if self.resumed is not None and progress.has_begun(epochs.start):
             restore_moments(optimizer, self.model, self.resumed.optimizer)
         self.resumed = None
         prepared = accelerator.prepare(stage)
@@ -209,27 +234,28 @@ class _Run:
 
     def _epoch(self, prepared: nn.Module, optimizer: Optimizer, loader: Loader, epochs: range) -> dict[str, float]:
         accelerator, recipe, progress = self.accelerator, self.recipe, self.progress
-        seed = mix(recipe.seed, progress.epoch)
+        seed = derived_seed(recipe.seed, progress.epoch)
         batches = self.objective.batches(loader.samples.labels, recipe.batch_size, torch.Generator().manual_seed(seed))
         # The release that wrote the checkpoint may have formed more batches.
-        skip, steps = min(progress.step, len(batches) - 1), -(-len(batches) // recipe.accumulate)
-        total = torch.zeros((), device=accelerator.device)
+        skip = min(progress.step, len(batches) - 1)
+        steps = math.ceil(len(batches) / recipe.accumulate)
+        total_loss = torch.zeros((), device=accelerator.device)
         started = saved = ready = time.monotonic()
         waited = 0.0
         loaded = loader.load(batches[skip:], seed)
-        for number, batch in enumerate(
-            self.reporter.track(loaded, len(batches) - skip, f"epoch {progress.epoch + 1}"), skip
-        ):
+        tracked = self.reporter.track(loaded, len(batches) - skip, f"epoch {progress.epoch + 1}")
+        for number, batch in enumerate(tracked, skip):
             waited += time.monotonic() - ready
             step = number // recipe.accumulate
-            together = range(len(batches))[step * recipe.accumulate : (step + 1) * recipe.accumulate]
-            torch.manual_seed(mix(seed, number, accelerator.process_index))  # For dropout.
-            with nullcontext() if number == together[-1] else accelerator.no_sync(prepared):
-                loss = self._loss(prepared, loader, batch, mix(seed, number))
+            batches_in_step = min(recipe.accumulate, len(batches) - step * recipe.accumulate)
+            ends_step = number % recipe.accumulate == batches_in_step - 1
+            torch.manual_seed(derived_seed(seed, number, accelerator.process_index))  # For dropout.
+            with nullcontext() if ends_step else accelerator.no_sync(prepared):
+                loss = self._loss(prepared, loader, batch, derived_seed(seed, number))
                 # Each process holds one part of the gradient, and DDP averages where it should add.
-                self.scaler.scale(loss * accelerator.num_processes / len(together)).backward()
-            total += loss.detach()
-            if number == together[-1]:
+                self.scaler.scale(loss * accelerator.num_processes / batches_in_step).backward()
+            total_loss += loss.detach()
+            if ends_step:
                 set_rates(optimizer, (progress.epoch - epochs.start) * steps + step, len(epochs) * steps)
                 self._update(optimizer)
                 progress.step = number + 1
@@ -237,10 +263,10 @@ class _Run:
                     self._save(optimizer)
                     saved = time.monotonic()
             ready = time.monotonic()
-        if not total.isfinite():
+        if not total_loss.isfinite():
             raise FloatingPointError(f"the loss is not finite in epoch {progress.epoch + 1}; lower the learning rates")
         return {
-            "loss": float(total) / (len(batches) - skip),
+            "loss": float(total_loss) / (len(batches) - skip),
             "share of time loading": waited / (time.monotonic() - started),
         }
 
@@ -251,7 +277,9 @@ class _Run:
             change = partial(mixed, labels=labels, classes=self.model.num_classes, recipe=self.recipe, seed=seed)
             batch, shares = loader.alter(batch, change)
         outputs, targets, _ = predict(module, self.objective, loader, batch, seed)
-        return self.objective.loss(outputs, targets if shares is None else shares) if len(targets) else outputs.sum()
+        if len(targets) == 0:  # Every file was broken, but DDP still waits for a backward pass.
+            return outputs.sum()
+        return self.objective.loss(outputs, targets if shares is None else shares)
 
     def _update(self, optimizer: Optimizer) -> None:
         self.scaler.unscale_(optimizer)
@@ -265,7 +293,7 @@ class _Run:
 
     def _validate(self, loaders: list[Loader]) -> dict[str, float]:
         model = self.model if self.average is None else self.average.module
-        return validate(Stage(model, self.recipe, True), self.objective, loaders)
+        return validate(Stage(model, self.recipe, frozen=True), self.objective, loaders)
 
     def _report(self, epoch: int, values: dict[str, float]) -> None:
         self.reporter.record(epoch, values)
@@ -273,11 +301,11 @@ class _Run:
         self.reporter.say(f"epoch {epoch}/{self.recipe.frozen_epochs + self.recipe.epochs}: {figures}")
 
     def _warn_of_harm(self, metrics: dict[str, float]) -> None:
-        for what, before in self.progress.scores.items():
+        for phase, before in self.progress.scores.items():
             for name in _HEADLINES:
                 if name in metrics and metrics[name] < before[name]:
                     logging.getLogger("attn_vlad").warning(
-                        f"{what} made the model worse: {name} fell from {before[name]:.2f} to {metrics[name]:.2f}. "
+                        f"{phase} made the model worse: {name} fell from {before[name]:.2f} to {metrics[name]:.2f}. "
                         "Try lower learning rates, or fewer of the backbone's blocks"
                     )
 

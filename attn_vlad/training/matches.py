@@ -24,13 +24,15 @@ def headings(labels: Tensor) -> Tensor:
     labels = off_mps(labels)
     if labels.ndim == 2 and labels.shape[1] == 3:
         return labels[:, 2]
-    return labels.new_full((len(labels),), 0 if labels.ndim == 1 else torch.nan, dtype=torch.float64)
+    are_classes = labels.ndim == 1
+    return labels.new_full((len(labels),), 0 if are_classes else torch.nan, dtype=torch.float64)
 
 
 def pairs(descriptors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Masks [B,B] of the pairs that match and of those that differ. Near views that face apart are in neither."""
     distances = (points(labels)[:, None] - points(labels)).norm(dim=2)
-    near, turns = (distances <= NEAR).fill_diagonal_(False), _turn(headings(labels)[:, None], headings(labels))
+    near = (distances <= NEAR).fill_diagonal_(False)
+    turns = _turn(headings(labels)[:, None], headings(labels))
     matching, unsure = near & (turns <= _TURN), near & turns.isnan()
     cosines = (descriptors @ descriptors.T).detach().to(unsure.device).masked_fill(~unsure, -torch.inf)
     most_alike = torch.zeros_like(unsure).scatter_(1, cosines.argmax(1, keepdim=True), True)
@@ -42,7 +44,8 @@ def most_alike_views(descriptors: Tensor, readable: Tensor, labels: Tensor) -> T
     neighbourhood, found = _Neighbourhood(labels), torch.full((len(labels),), -1)
     for anchor in readable.nonzero()[:, 0].tolist():
         unsure = torch.from_numpy(neighbourhood.around(anchor)[1])
-        if len(unsure := unsure[readable[unsure]]):
+        unsure = unsure[readable[unsure]]
+        if len(unsure):
             found[anchor] = unsure[(descriptors[unsure].float() @ descriptors[anchor].float()).argmax()]
     return found
 
@@ -59,7 +62,8 @@ def covering_batches(labels: Tensor, size: int, generator: torch.Generator, most
         if most_alike is not None:
             unsure = unsure[unsure == int(most_alike[anchor])]
         others = random.permutation(np.concatenate([matching, unsure]))
-        group = np.append(others[covered[others].argsort(kind="stable")[: _GROUP - 1]], anchor)
+        uncovered_first = others[covered[others].argsort(kind="stable")]
+        group = np.append(uncovered_first[: _GROUP - 1], anchor)
         covered[group] = True
         if len(batches[-1]) >= 2 and sum(map(len, batches[-1])) + len(group) > size:
             batches.append([])

@@ -19,7 +19,18 @@ _IMAGES_FOR_CLUSTERS = 2048
 class Pretext(ABC):
     """Cross-entropy for each of several heads, which are slices of the model's one. It reads no label.
 
-    The model needs `num_classes` outputs, and square RGB images.
+    The model needs `num_classes` outputs, and square RGB images. A subclass sets `heads` and gives `pose`.
+
+    Examples:
+        >>> from attn_vlad.training import Pretext
+        >>> class UpsideDown(Pretext):
+        ...     heads = {"upside down": 2}
+        ...
+        ...     def pose(self, pixels, generator):
+        ...         flips = torch.randint(2, (len(pixels), 1), generator=generator).to(pixels.device)
+        ...         return torch.where(flips[:, :, None, None] == 1, pixels.flip(2), pixels), flips
+        >>> UpsideDown().num_classes
+        2
     """
 
     heads: dict[str, int]
@@ -27,6 +38,7 @@ class Pretext(ABC):
 
     @property
     def num_classes(self) -> int:
+        """The outputs that the model needs."""
         return sum(self.heads.values())
 
     @abstractmethod
@@ -50,7 +62,14 @@ class Pretext(ABC):
 
 
 class Rotation(Pretext):
-    """Which of four quarter turns was made (Gidaris et al., 2018)."""
+    """Which of four quarter turns was made (Gidaris et al., 2018).
+
+    Examples:
+        >>> from attn_vlad.training import Rotation
+        >>> turned, turns = Rotation().pose(torch.zeros(8, 3, 32, 32, dtype=torch.uint8), torch.Generator())
+        >>> turned.shape, turns.shape
+        (torch.Size([8, 3, 32, 32]), torch.Size([8, 1]))
+    """
 
     def __init__(self) -> None:
         self.heads = {"rotation": 4}
@@ -63,7 +82,17 @@ class Rotation(Pretext):
 class RotationAndColour(Pretext):
     """Which of 4 turns × 6 orders of the channels was made, and in which cluster the unaltered image's HOG lies.
 
-    The clusters are fitted by k-means to some of `samples`.
+    Args:
+        samples: images, to some of which the clusters are fitted by k-means.
+        clusters: how many, if there are as many images.
+        seed: of that choice and of k-means.
+
+    Examples:
+        >>> from attn_vlad.data.samples import Features
+        >>> from attn_vlad.training import RotationAndColour
+        >>> pixels = torch.randint(256, (16, 3, 32, 32), dtype=torch.uint8)
+        >>> RotationAndColour(Features(pixels, None, torch.zeros(16)), clusters=4).heads
+        {'rotation and colour': 24, 'HOG cluster': 4}
     """
 
     def __init__(self, samples: Samples, clusters: int = 64, seed: int = 0) -> None:
@@ -86,6 +115,11 @@ class MixedRotations(Pretext):
 
     An average does not show which image came first. So the first is defined as the one with more contrast, and it gets
     the larger brightness factor, which keeps the two from ever being level.
+
+    Examples:
+        >>> from attn_vlad.training import MixedRotations
+        >>> av.create_model("five_conv", "avg", MixedRotations().num_classes, pretrained=False).num_classes
+        16
     """
 
     _STRONG, _WEAK, _SPREAD = 1.1, 0.6, 0.3
@@ -95,10 +129,12 @@ class MixedRotations(Pretext):
 
     def pose(self, pixels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         own = torch.arange(len(pixels), device=pixels.device)
-        contrast, other = torch.cat([_contrast(part) for part in pixels.split(16)]), own.roll(1)
-        leads = contrast >= contrast[other]
+        partner = own.roll(1)
+        contrast = torch.cat([_contrast(part) for part in pixels.split(16)])
+        leads = contrast >= contrast[partner]
+        first, second = torch.where(leads, own, partner), torch.where(leads, partner, own)
         mixed, target = torch.zeros_like(pixels, dtype=torch.float32), torch.zeros_like(own)
-        for images, least in ((own.where(leads, other), self._STRONG), (other.where(leads, own), self._WEAK)):
+        for images, least in ((first, self._STRONG), (second, self._WEAK)):
             turns, orders = _draw(4, pixels, generator), _draw(6, pixels, generator)
             brightness = least + self._SPREAD * torch.rand(len(pixels), 1, 1, 1, generator=generator)
             mixed.addcmul_(_reordered(_turned(pixels[images], turns), orders), brightness.to(pixels.device), value=0.5)

@@ -55,9 +55,10 @@ def parameter_rates(model: Model, recipe: Recipe) -> Rates:
 
 def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:
     """The schedule is a function of the step alone, so a checkpoint need not hold it."""
-    factor = min(1, (step + 1) / (_WARM_UP * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
+    warm_up = min(1, (step + 1) / (_WARM_UP * steps))
+    decay = (1 + math.cos(math.pi * step / steps)) / 2
     for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
+        group["lr"] = group["peak_lr"] * (warm_up * decay)
 
 
 def _before_last_blocks(backbone: Backbone, count: int) -> set[nn.Parameter]:

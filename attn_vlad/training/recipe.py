@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,13 @@ def _option(default: Any, help: str) -> Any:
 class Recipe:
     """AdamW, with warm-up and a cosine decay in each stage. The defaults suit a pretrained backbone.
 
-    A rate that is None is chosen to suit the model, or is that of the run which is resumed.
+    A rate that is None is chosen to suit the model, or is that of the run which is resumed. Each field is also
+    an option of the training scripts, whose `--help` says what it means.
+
+    Examples:
+        >>> from attn_vlad.training import Recipe
+        >>> head_alone = Recipe(frozen_epochs=10, epochs=0)
+        >>> from_scratch = Recipe(frozen_epochs=0, epochs=90, pretrained=False, freeze_batch_norm=False)
     """
 
     frozen_epochs: int = _option(5, "epochs with the backbone frozen")
@@ -41,14 +48,17 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if value is None:
+                continue
             least = 1 if name in ("batch_size", "accumulate") else 0
-            if value is not None and not value >= least:
+            if math.isnan(value) or value < least:
                 raise ValueError(f"expected {name} of at least {least}, got {value}")
             if name in ("dropout", "ema") and value >= 1:
                 raise ValueError(f"expected {name} under 1, got {value}")
-        if not self.frozen_epochs + self.epochs:
+        if self.frozen_epochs == 0 and self.epochs == 0:
             raise ValueError("expected at least one epoch, got none")
 
     @property
     def mixes(self) -> bool:
-        return bool(self.mixup or self.cutmix)
+        """Whether mixup or CutMix is on."""
+        return self.mixup > 0 or self.cutmix > 0

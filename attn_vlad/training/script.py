@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -62,9 +62,11 @@ def parser(description: str | None, recipe: Recipe, **defaults: Any) -> argparse
     )
     for field in fields(recipe):
         default, meaning = getattr(recipe, field.name), field.metadata["help"]
-        kind: dict[str, Any] = (
-            {"action": switch} if field.type is bool else {"type": int if field.type is int else float}
-        )
+        kind: dict[str, Any] = {"type": float}
+        if field.type is bool:
+            kind = {"action": switch}
+        elif field.type is int:
+            kind = {"type": int}
         if field.name == "pretrained":
             meaning += f"; without, the defaults are also {_FROM_SCRATCH}"
         shown = "to suit the model" if default is None else default
@@ -91,9 +93,11 @@ def run(options: argparse.ArgumentParser, job: Callable[[argparse.Namespace], di
     logging.basicConfig(format="%(message)s")
     logging.getLogger("attn_vlad").setLevel(logging.INFO)
     LOG.disabled = os.environ.get("RANK", "0") != "0"  # Every process reads the data set; one reports it.
-    given = {field.name: value for field in fields(Recipe) if (value := getattr(arguments, field.name)) is not None}
+    settings = _chosen(arguments, [field.name for field in fields(Recipe)])
+    if arguments.pretrained is False:
+        settings = _FROM_SCRATCH | settings
     try:
-        arguments.recipe = replace(arguments.recipe, **(_FROM_SCRATCH if arguments.pretrained is False else {}) | given)
+        arguments.recipe = replace(arguments.recipe, **settings)
         arguments.pretrained = arguments.recipe.pretrained
         metrics = job(arguments)
     except (OSError, ValueError, FloatingPointError, MissingExtraError) as error:
@@ -105,6 +109,11 @@ def run(options: argparse.ArgumentParser, job: Callable[[argparse.Namespace], di
         print(*results, sep=", ")
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the options that the command line or a named recipe has set."""
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
 
 
 def _parse(options: argparse.ArgumentParser) -> argparse.Namespace:
@@ -144,14 +153,14 @@ def fit(
 def model(arguments: argparse.Namespace, num_classes: int, backbone: Backbone | None = None) -> Model:
     """The model that the options describe, on `backbone` if the script has made its own."""
     torch.manual_seed(arguments.recipe.seed)
-    given = {name: value for name in _MODEL_OPTIONS if (value := getattr(arguments, name)) is not None}
+    chosen = _chosen(arguments, _MODEL_OPTIONS)
     if arguments.evaluate is not None:
         return _model_to_evaluate(arguments.evaluate, num_classes, arguments.image_size)
     if arguments.model is not None and backbone is not None:
         raise ValueError("this script builds its own backbone; fine-tune a saved --model with one of the others")
     if arguments.model is not None:
-        return _saved_model(arguments.model, given).reset_head(num_classes)
-    options = arguments.model_defaults | given
+        return _saved_model(arguments.model, chosen).reset_head(num_classes)
+    options = arguments.model_defaults | chosen
     if isinstance(options["pool"], Pooling):  # A finished pool has its clusters.
         options["num_clusters"] = arguments.num_clusters
     name = options.pop("backbone")
@@ -175,19 +184,19 @@ def _model_to_evaluate(folder: Path, num_classes: int, image_size: ImageSize | N
     return model if num_classes else model.reset_head(0)
 
 
-def _saved_model(folder: Path, given: dict[str, Any]) -> Model:
+def _saved_model(folder: Path, chosen: dict[str, Any]) -> Model:
     model = load_model(folder).reset_head(0)
-    if "image_size" in given:
-        model.backbone = model.backbone.for_size(given.pop("image_size"))
-    if given.get("pool") == model_config(model)["pool"]["name"]:
-        del given["pool"]
-    elif given.get("pool") == "attn_vlad":
+    if "image_size" in chosen:
+        model.backbone = model.backbone.for_size(chosen.pop("image_size"))
+    if chosen.get("pool") == model_config(model)["pool"]["name"]:
+        del chosen["pool"]
+    elif chosen.get("pool") == "attn_vlad":
         try:
             model = upgrade_model(model, non_local=DEFAULT_BRANCHES)
         except TypeError as error:
             raise ValueError(f"--pool attn_vlad cannot upgrade the model in {folder}: {error}") from error
-        del given["pool"]
-    if given:
-        option = "--" + next(iter(given)).replace("_", "-")
+        del chosen["pool"]
+    if chosen:
+        option = "--" + next(iter(chosen)).replace("_", "-")
         raise ValueError(f"{option} does not go with --model; --backbone {folder} takes its backbone alone")
     return model

@@ -55,4 +55,6 @@ def precision(recipe: Recipe, device: torch.device) -> torch.dtype | None:
     """The dtype for autocast, or None for float32 throughout."""
     if not recipe.mixed_precision:
         return None
-    return torch.bfloat16 if has_bfloat16(device) else torch.float16 if device.type == "cuda" else None
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else None

@@ -35,7 +35,8 @@ def from_version_1(
     for name, group in rates.items():
         if not (was_frozen and name.startswith("backbone.")):
             groups.setdefault(group, []).append(name)
-    names = {str(number): name for number, name in enumerate(name for group in groups.values() for name in group)}
+    in_order = [name for group in groups.values() for name in group]
+    names = {str(number): name for number, name in enumerate(in_order)}
     renamed = {key: tensor for key, tensor in tensors.items() if key.startswith("model/")}
     for key in tensors.keys() - renamed.keys():
         _, number, moment = key.split("/")

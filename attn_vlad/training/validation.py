@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from ..data.labelled import some
+from ..data.labelled import first_few
 from ..data.samples import Clips, Samples, WholePhotos
 from ..models import Model
 from .batches import Batch, Loader, create_accelerator, open_loaders
@@ -24,14 +24,31 @@ def evaluate(
     validation: Samples,
     recipe: Recipe = Recipe(),  # noqa: B008
 ) -> dict[str, float]:
-    """The metrics that `train` would report for `model` as it is, computed by all processes together."""
+    """The metrics that `train` would report for `model` as it is, computed by all processes together.
+
+    Args:
+        model: a fitted model. It is moved to the GPU, if there is one.
+        objective: gives the metrics.
+        validation: as for `train`.
+        recipe: only its batch size, precision and workers count.
+
+    Examples:
+        >>> from attn_vlad.data.samples import Features
+        >>> from attn_vlad.training import MetricLearning, evaluate
+        >>> model = av.create_model("five_conv", "avg", pretrained=False)
+        >>> features, _ = model.local_features(torch.randn(4, 3, 32, 32))
+        >>> twins = Features(torch.cat([features, features]).detach(), None, torch.arange(8) % 4)
+        >>> evaluate(model, MetricLearning(), twins)["recall@1"]
+        100.0
+    """
     model.pool.check_fitted("this model")
     classes = getattr(validation, "classes", None)
     if isinstance(objective, Classification) and classes and model.class_names not in (None, classes):
-        raise ValueError(f"the model's classes ({some(model.class_names or [])}) are not the data's ({some(classes)})")
+        own = first_few(model.class_names or [])
+        raise ValueError(f"the model's classes ({own}) are not the data's ({first_few(classes)})")
     accelerator = create_accelerator()
     with open_loaders(views(validation), accelerator, recipe.workers) as loaders:
-        metrics = validate(Stage(model.to(accelerator.device), recipe, True), objective, loaders)
+        metrics = validate(Stage(model.to(accelerator.device), recipe, frozen=True), objective, loaders)
     return metrics | {"skipped": count_broken(loaders)}
 
 
@@ -46,11 +63,16 @@ def count_broken(loaders: list[Loader]) -> int:
 
 def validate(stage: Stage, objective: Objective, loaders: list[Loader]) -> dict[str, float]:
     """The outputs are averaged over `loaders`, which are of the `views` of one data set."""
-    results = [list(map(torch.cat, zip(*each_result(stage, objective, view), strict=True))) for view in loaders]
-    outputs, targets, numbers = results[0]
-    for further, _, _ in results[1:]:
-        outputs += further
-    return objective.metrics(outputs.div_(len(results)), targets, numbers)
+    outputs, targets, numbers = _all_results(stage, objective, loaders[0])
+    for view in loaders[1:]:
+        view_outputs, _, _ = _all_results(stage, objective, view)
+        outputs += view_outputs
+    return objective.metrics(outputs.div_(len(loaders)), targets, numbers)
+
+
+def _all_results(stage: Stage, objective: Objective, loader: Loader) -> tuple[Tensor, Tensor, Tensor]:
+    outputs, targets, numbers = zip(*each_result(stage, objective, loader), strict=True)
+    return torch.cat(outputs), torch.cat(targets), torch.cat(numbers)
 
 
 @torch.no_grad()
@@ -82,4 +104,5 @@ def _outputs(module: nn.Module, batch: Batch) -> Tensor:
         return module(batch.x, batch.mask)
     sizes, kinds = batch.sizes.unique(dim=0, return_inverse=True)
     parts = [module(batch.x[kinds == kind, :, :h, :w], None) for kind, (h, w) in enumerate(sizes.tolist())]
-    return torch.cat(parts)[kinds.argsort(stable=True).argsort()]
+    order_of_parts = kinds.argsort(stable=True)
+    return torch.cat(parts)[order_of_parts.argsort()]

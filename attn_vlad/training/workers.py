@@ -23,7 +23,7 @@ class Share(NamedTuple):
     faults: list[str]
 
 
-def mix(*numbers: int) -> int:
+def derived_seed(*numbers: int) -> int:
     """A seed that depends on all `numbers`. Python's hash of integers is the same in every process."""
     return hash(numbers) % 2**32
 
@@ -78,7 +78,7 @@ class _Reader(Dataset):
         numbers, items, faults = torch.tensor(share), [], list[str]()
         for slot, number in enumerate(numbers.tolist()):
             if seed is not None:
-                torch.default_generator.manual_seed(mix(seed, number))
+                torch.default_generator.manual_seed(derived_seed(seed, number))
             try:
                 items.append(filler if number < 0 else samples.load(number, seed is not None))
             except PhotoError as error:

@@ -9,6 +9,7 @@ the same command goes on after a break. Empty it after changing the code.
 """
 
 import argparse
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,7 +76,8 @@ def widened(task: Task, head: dict) -> dict:
 
     # From two sizes, since every cluster adds as many parameters.
     base, one_more = size(head), size(head | {"num_clusters": CLUSTERS + 1})
-    return head | {"num_clusters": CLUSTERS - (base - size(HEADS[OURS])) // (one_more - base)}
+    missing = size(HEADS[OURS]) - base
+    return head | {"num_clusters": CLUSTERS + math.ceil(missing / (one_more - base))}
 
 
 def correct(task: Task, head: dict, rates: dict, seed: int, samples: Features) -> Tensor:
