@@ -125,9 +125,9 @@ class TimmBackbone(Backbone):
         if not isinstance(output, Tensor):
             return False
         if output.ndim == 4:
-            last = getattr(self.network, "output_fmt", None) == "NHWC"
-            self._format = "channels_last" if last else "map"
-            return output.shape[3 if last else 1] == self.dim
+            is_channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
+            self._format = "channels_last" if is_channels_last else "map"
+            return output.shape[3 if is_channels_last else 1] == self.dim
         if output.ndim != 3 or output.shape[2] != self.dim:
             return False
         count = output.shape[1] - self._prefix

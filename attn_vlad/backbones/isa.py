@@ -57,16 +57,19 @@ class StackedISA(Backbone):
         check_count("frames", frames)
         check_count("side", side, least=2)
         self.takes_clips, self.drop = frames > 1, drop
-        reach = (1 + self.takes_clips, 2, 2)
+        # How many of the first layer's patches the second one sees, in time and in space.
+        reach = (2, 2, 2) if self.takes_clips else (1, 2, 2)
         limits = (frames * side**2 - 1, filters[0] * 2 * reach[0])
         if len(filters) != 2 or any(n % 2 or not 0 < n <= limit for n, limit in zip(filters, limits, strict=True)):
             raise ValueError(f"expected two even numbers of filters, of at most {limits}, got {tuple(filters)}")
-        self.window = (frames + _STRIDE * self.takes_clips, side + _STRIDE, side + _STRIDE)
+        window_frames = frames + _STRIDE if self.takes_clips else frames
+        self.window = (window_frames, side + _STRIDE, side + _STRIDE)
         self.example_frames = self.window[0] + _STRIDE
         self.first = nn.Conv3d(1, filters[0], (frames, side, side), _STRIDE, bias=False)
         self.second = nn.Conv3d(filters[0] // 2, filters[1], reach, (1, 2, 2))
         self.register_buffer("activity_quantiles", torch.full((101,), torch.nan))
-        self.dim, self.position_axes = sum(filters) // 2, 2 + self.takes_clips
+        self.dim = sum(filters) // 2
+        self.position_axes = 3 if self.takes_clips else 2
         self.preprocessing = Preprocessing((0.0,) * 3, (1.0,) * 3, as_size(image_size), multiple=self.window[1])
 
     @property
@@ -150,7 +153,7 @@ class StackedISA(Backbone):
         clips = x if self.takes_clips else x[:, :, None]
         if clips.ndim != 5 or any(side < least for side, least in zip(clips.shape[2:], self.window, strict=True)):
             expected = "clips [B,3,T,H,W]" if self.takes_clips else "images [B,3,H,W]"
-            least = self.window[not self.takes_clips :]
+            least = self.window if self.takes_clips else self.window[1:]
             raise ValueError(f"expected {expected} of at least {list(least)}, got shape {list(x.shape)}")
         return clips.mean(1, keepdim=True)
 

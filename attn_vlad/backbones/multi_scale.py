@@ -90,7 +90,8 @@ class MultiScale(Backbone):
             self.projections = nn.ModuleList(
                 nn.Identity() if width == max(widths) else nn.Conv2d(width, max(widths), 1) for width in widths
             )
-        self.attention = _SelfAttention(max(widths) if merge == "add" else sum(widths)) if attention else None
+        merged_width = max(widths) if merge == "add" else sum(widths)
+        self.attention = _SelfAttention(merged_width) if attention else None
         with evaluating(self):
             self.record_shape(drop_unused(self, example))
 

@@ -42,7 +42,8 @@ def _descend(white: Tensor, filters: Tensor, steps: int, paired: bool) -> Tensor
         trial = _orthonormal(filters + 0.9 * velocity - rate * (turn - turn.T) @ filters)
         trial_cost, trial_gradient = _cost_and_gradient(white, trial, paired)
         if trial_cost < cost:
-            filters, cost, gradient, velocity, rate = trial, trial_cost, trial_gradient, trial - filters, 1.05 * rate
+            velocity, rate = trial - filters, 1.05 * rate
+            filters, cost, gradient = trial, trial_cost, trial_gradient
         else:
             velocity, rate = torch.zeros_like(filters), 0.7 * rate
     return filters

@@ -70,13 +70,13 @@ def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
     arguments: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in options.items()
     }
-    own = {key: arguments.pop(key) for key in ("position_grid", "unit_tokens") if key in arguments}
+    adaptations = {key: arguments.pop(key) for key in ("position_grid", "unit_tokens") if key in arguments}
     # Naming `checkpoint_path` here keeps a saved config from pointing timm at a file.
     network = timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **arguments)
-    if own:
+    if adaptations:
         from .dinov2 import adapt
 
-        adapt(network, **own)
+        adapt(network, **adaptations)
     return network
 
 

@@ -65,7 +65,8 @@ def demo(
         scratch = Path(temporary)
         if photos is None:
             say("No folder given: using the real photos that scikit-image ships.")
-            copy_samples(photos := scratch / "photos")
+            photos = scratch / "photos"
+            copy_samples(photos)
         files = list_photos([photos])
         if len(files) > _DEMO_PHOTOS:
             say(f"Using {_DEMO_PHOTOS} of the {len(files)} photos; `attn-vlad index` takes them all.")

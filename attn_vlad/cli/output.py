@@ -62,18 +62,22 @@ def print_matches(
     query: Path | str, matches: Sequence["Match"], as_json: bool = False, time: float | None = None
 ) -> None:
     if as_json:
-        results = [
-            {"path": str(match.path or match.id), "score": round(match.score, 6)}
-            | ({} if match.time is None else {"time": match.time})
-            | ({} if match.metadata is None else {"metadata": match.metadata})
-            for match in matches
-        ]
+        results = [_json_fields(match) for match in matches]
         when = {} if time is None else {"time": time}
         print(to_json({"query": str(query), **when, "results": results}), flush=True)
         return
     print(_named(query, time))
     for rank, match in enumerate(matches, 1):
         print(f"{rank:5}  {match.score:6.3f}  {_named(match.path or match.id, match.time)}")
+
+
+def _json_fields(match: "Match") -> dict[str, object]:
+    fields: dict[str, object] = {"path": str(match.path or match.id), "score": round(match.score, 6)}
+    if match.time is not None:
+        fields["time"] = match.time
+    if match.metadata is not None:
+        fields["metadata"] = match.metadata
+    return fields
 
 
 def _named(photo: object, time: float | None) -> str:
@@ -112,4 +116,5 @@ def print_summary(summary: "Summary", total: int) -> None:
         "in unsupported formats": summary.unsupported.total(),
     }
     changes = "".join(f", {count} {name}" for name, count in counts.items() if count)
-    say(f"{summary.added} new or changed{changes}; the index holds {total} photo{'s' * (total != 1)}")
+    noun = "photo" if total == 1 else "photos"
+    say(f"{summary.added} new or changed{changes}; the index holds {total} {noun}")

@@ -34,14 +34,14 @@ class SpatialAttention(Resettable):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x times its gate, in the shape of x. Masked positions become zero."""
-        given = flatten(x, self.dim, self.layout, mask)
-        kept = given.zeroed()
-        return given.unflatten(kept * self._gate(kept))
+        local = flatten(x, self.dim, self.layout, mask)
+        kept = local.zeroed()
+        return local.unflatten(kept * self._gate(kept))
 
     def gate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The weights, in the shape of x without D."""
-        given = flatten(x, self.dim, self.layout, mask)
-        return given.unflatten(self._gate(given.zeroed())[..., 0])
+        local = flatten(x, self.dim, self.layout, mask)
+        return local.unflatten(self._gate(local.zeroed())[..., 0])
 
     def _gate(self, x: Tensor) -> Tensor:
         with ops.full_precision(x):
@@ -73,18 +73,18 @@ class ChannelAttention(Resettable):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x times its gate, in the shape of x. Masked positions stay out of the mean, and become zero."""
-        given = flatten(x, self.dim, self.layout, mask)
-        return given.unflatten(given.zeroed() * self.gate(x, mask)[:, None])
+        local = flatten(x, self.dim, self.layout, mask)
+        return local.unflatten(local.zeroed() * self.gate(x, mask)[:, None])
 
     def gate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The weights [B,D]."""
-        given = flatten(x, self.dim, self.layout, mask)
+        local = flatten(x, self.dim, self.layout, mask)
         with ops.full_precision(x):
-            return self.wide_gate(given, ops.choose_backend("auto")).to(x.dtype)
+            return self.wide_gate(local, ops.choose_backend("auto")).to(x.dtype)
 
-    def wide_gate(self, given: Descriptors, backend: str) -> Tensor:
+    def wide_gate(self, local: Descriptors, backend: str) -> Tensor:
         """The weights [B,D] in float32 or wider. Call it with autocast off."""
-        mean = masked_mean(given.x, given.mask, backend)
+        mean = masked_mean(local.x, local.mask, backend)
         return reference.gate(_apply(self.excite, _apply(self.squeeze, mean).relu()))
 
 

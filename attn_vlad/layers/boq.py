@@ -64,12 +64,15 @@ class BoQ(Pooling):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Unit vectors [B, out_features] in the dtype of x. The convolution sees masked positions as zeros."""
-        given = flatten(x, self.dim, self.layout, mask)
-        *frames, rows, columns = (1, *given.grid)
-        maps = rearrange(given.zeroed().contiguous(), "b (t h w) d -> (b t) d h w", h=rows, w=columns)
+        local = flatten(x, self.dim, self.layout, mask)
+        *frames, rows, columns = (1, *local.grid)
+        maps = rearrange(local.zeroed().contiguous(), "b (t h w) d -> (b t) d h w", h=rows, w=columns)
         tokens = self.norm(rearrange(self.project(maps), "(b t) c h w -> b (t h w) c", t=math.prod(frames)))
-        # A fully masked sample attends to its zeros, since attention to nothing is NaN on some devices.
-        keys = None if given.mask is None else (given.mask | ~given.mask.any(1, keepdim=True))[:, None, None]
+        keys = None
+        if local.mask is not None:
+            # A fully masked sample attends to its zeros, since attention to nothing is NaN on some devices.
+            is_empty = ~local.mask.any(1, keepdim=True)
+            keys = (local.mask | is_empty)[:, None, None]
         answers = []
         for block in self.blocks:
             tokens, answer = block(tokens, keys)

@@ -18,13 +18,13 @@ class Burstiness(Resettable):
         self.offset = nn.Parameter(torch.tensor(7.0))
         self.power = nn.Parameter(torch.tensor(1.0))
 
-    def forward(self, given: Descriptors, backend: str) -> Tensor:
+    def forward(self, local: Descriptors, backend: str) -> Tensor:
         """The weights [B,N] in float32 or wider, times any that were given."""
-        slope, offset, power = (part.to(ops.wide(given.source.dtype)) for part in (self.slope, self.offset, self.power))
-        with ops.full_precision(given.source):
-            counts = count_neighbours(given.x, given.mask, 2 * slope, offset - 2 * slope, ops.choose_backend(backend))
-            if given.mask is not None:
-                counts = torch.where(given.mask, counts, 1)
+        slope, offset, power = (part.to(ops.wide(local.source.dtype)) for part in (self.slope, self.offset, self.power))
+        with ops.full_precision(local.source):
+            counts = count_neighbours(local.x, local.mask, 2 * slope, offset - 2 * slope, ops.choose_backend(backend))
+            if local.mask is not None:
+                counts = torch.where(local.mask, counts, 1)
             # A zero descriptor is not even like itself.
             weights = counts.clamp_min(1e-12).pow(-power)
-        return weights if given.weights is None else weights * given.weights
+        return weights if local.weights is None else weights * local.weights

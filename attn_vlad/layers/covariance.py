@@ -38,13 +38,13 @@ class CovariancePool(Pooling):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[B, out_features] in the dtype of x. It is zero for a sample whose descriptors are all alike."""
-        given = flatten(x, self.dim, self.layout, mask)
-        rows = given.zeroed()
+        local = flatten(x, self.dim, self.layout, mask)
+        rows = local.zeroed()
         if self.reduce is not None and self.norm is not None:
-            rows = batch_norm(self.norm, self.reduce(rows), given.mask).relu()
+            rows = batch_norm(self.norm, self.reduce(rows), local.mask).relu()
         with ops.full_precision(x):
             rows = rows.to(ops.wide(x.dtype))
-            used = torch.ones_like(rows[..., :1]) if given.mask is None else given.mask[..., None].to(rows.dtype)
+            used = torch.ones_like(rows[..., :1]) if local.mask is None else local.mask[..., None].to(rows.dtype)
             shares = used / used.sum(1, keepdim=True).clamp_min(1)
             centred = (rows - shares.transpose(1, 2) @ rows) * shares.sqrt()
             trace = centred.square().sum((1, 2)).clamp_min(1e-24)[:, None]

@@ -19,12 +19,12 @@ class AveragePool(Pooling):
         self.out_features, self.layout = dim, layout
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        given = flatten(x, self.dim, self.layout, mask)
+        local = flatten(x, self.dim, self.layout, mask)
         with ops.full_precision(x):
-            return self._pool(given).to(x.dtype)
+            return self._pool(local).to(x.dtype)
 
-    def _pool(self, given: Descriptors) -> Tensor:
-        return masked_mean(given.x, given.mask, ops.choose_backend("auto"))
+    def _pool(self, local: Descriptors) -> Tensor:
+        return masked_mean(local.x, local.mask, ops.choose_backend("auto"))
 
 
 @register_pool("gem")
@@ -35,8 +35,8 @@ class GeM(AveragePool):
         super().__init__(dim, layout=layout)
         self.exponent = nn.Parameter(torch.tensor([3.0]))
 
-    def _pool(self, given: Descriptors) -> Tensor:
-        x = given.zeroed().to(ops.wide(given.x.dtype))
+    def _pool(self, local: Descriptors) -> Tensor:
+        x = local.zeroed().to(ops.wide(local.x.dtype))
         exponent = self.exponent.to(x.dtype)
-        mean = masked_mean(x.clamp_min(1e-6).pow(exponent), given.mask, ops.choose_backend("auto"))
+        mean = masked_mean(x.clamp_min(1e-6).pow(exponent), local.mask, ops.choose_backend("auto"))
         return mean.clamp_min(1e-30).pow(1 / exponent)

@@ -24,7 +24,8 @@ def kmeans(points: Tensor, clusters: int, seed: int = 0, iterations: int = 100) 
     labels = torch.full((len(points),), -1, device=points.device)
     ids = torch.arange(clusters, device=points.device)[:, None]
     for _ in range(iterations):
-        previous, labels = labels, top_scores(points, centres, -centres.square().sum(1) / 2, 1).indices[:, 0]
+        previous = labels
+        labels = top_scores(points, centres, -centres.square().sum(1) / 2, 1).indices[:, 0]
         moved = (labels != previous).nonzero()[:, 0]
         # Only the points that moved change the sums. A product, unlike `index_add_`, repeats exactly on a GPU.
         for rows in moved.split(max(1, _BLOCK // max(clusters, points.shape[1]))):

@@ -61,14 +61,14 @@ class NeXtVLAD(Pooling):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[B, out_features] in the dtype of x. Masked positions stay out of the batch statistics too."""
-        given = flatten(x, self.dim, self.layout, mask)
-        widened, scores = self._project(given.zeroed().contiguous())
-        scores, gates = batch_norm(self.assign_norm, scores, given.mask), self.gate(widened)
+        local = flatten(x, self.dim, self.layout, mask)
+        widened, scores = self._project(local.zeroed().contiguous())
+        scores, gates = batch_norm(self.assign_norm, scores, local.mask), self.gate(widened)
         dtype = ops.wide(x.dtype)
         gates = gates.to(dtype).sigmoid()
         inputs = ops.Inputs(
             self._by_group(widened),
-            weights=(gates if given.mask is None else gates * given.mask[..., None]).flatten(1),
+            weights=(gates if local.mask is None else gates * local.mask[..., None]).flatten(1),
             centroids=self.centroids,
             assignments=self._by_group(scores).softmax(2, dtype=dtype),
         )

@@ -65,14 +65,14 @@ class NonLocalCorrelation(Resettable):
 
         Z grows with N², so it is returned in float32 or wider. `describe` turns it into a unit vector.
         """
-        given = flatten(x, self.dim, self.layout, mask)
-        axis = 1 if given.channels_first else x.ndim - 1
-        if assignments.ndim != x.ndim or assignments.movedim(axis, -1).shape[:-1] != (x.shape[0], *given.grid):
+        local = flatten(x, self.dim, self.layout, mask)
+        axis = 1 if local.channels_first else x.ndim - 1
+        if assignments.ndim != x.ndim or assignments.movedim(axis, -1).shape[:-1] != (x.shape[0], *local.grid):
             expected = [*x.shape[:axis], "K", *x.shape[axis + 1 :]]
             raise ValueError(f"expected assignments of shape {expected}, got {list(assignments.shape)}")
         with ops.full_precision(x):
             dtype = ops.wide(x.dtype)
-            descriptors = given.zeroed().to(dtype)
+            descriptors = local.zeroed().to(dtype)
             shares = flatten(assignments, assignments.shape[axis], self.layout, mask).zeroed().to(dtype)
             if self.normalize_input and self.affinity != "covariance":
                 descriptors = reference.unit(descriptors)
@@ -82,7 +82,7 @@ class NonLocalCorrelation(Resettable):
             projected = self.projection.to(dtype) @ descriptors.transpose(1, 2)
             if self.affinity == "covariance":
                 return projected @ projected.transpose(1, 2)
-            return stages.softmax_correlation(projected, shares, given.mask, ops.choose_backend(self.backend))
+            return stages.softmax_correlation(projected, shares, local.mask, ops.choose_backend(self.backend))
 
     def describe(self, correlation: Tensor) -> Tensor:
         """The unit vector [B, K²] or [B, d²] that stands for Z in a descriptor."""

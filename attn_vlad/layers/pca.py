@@ -47,8 +47,8 @@ def principal_axes(rows: Tensor, count: int) -> Tensor:
 
 def _exact(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Through the smaller Gram matrix."""
-    few = centred.shape[0] < centred.shape[1]
-    rows = centred if few else centred.T.contiguous()
+    has_fewer_rows = centred.shape[0] < centred.shape[1]
+    rows = centred if has_fewer_rows else centred.T.contiguous()
     is_long = len(rows) * rows.numel() >= _LONG
 
     def report(step: str) -> None:
@@ -65,7 +65,7 @@ def _exact(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     variances, vectors = (part.to(gram.device) for part in torch.linalg.eigh(off_mps(gram)))
     variances, vectors = variances.flip(0)[:count], vectors[:, -count:].flip(1).T.contiguous()
     report("3/3, the axes")
-    axes = normalize(product(vectors, centred[None])[0]) if few else vectors
+    axes = normalize(product(vectors, centred[None])[0]) if has_fewer_rows else vectors
     # Beyond the data's rank an axis is rounding noise.
     axes[variances <= variances[0] * 10 * torch.finfo(variances.dtype).eps] = 0
     return variances, axes

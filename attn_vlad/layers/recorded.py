@@ -90,9 +90,9 @@ def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(constructor)
 
     @functools.wraps(constructor)
-    def record(self: Recorded, /, *given: Any, **named: Any) -> None:
-        constructor(self, *given, **named)
-        bound = signature.bind(self, *given, **named)
+    def record(self: Recorded, /, *positional: Any, **named: Any) -> None:
+        constructor(self, *positional, **named)
+        bound = signature.bind(self, *positional, **named)
         bound.apply_defaults()
         arguments: dict[str, Any] = {}
         for name, value in list(bound.arguments.items())[1:]:
@@ -101,7 +101,8 @@ def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
                 arguments |= value
             elif kind is inspect.Parameter.VAR_POSITIONAL:
                 # They went to the base class, whose constructor has just recorded them by name.
-                arguments |= dict(list(self.arguments.items())[: len(value)]) if value else {}
+                if value:
+                    arguments |= dict(list(self.arguments.items())[: len(value)])
             else:
                 arguments[name] = value
         # Not by assignment, which would register a module or parameter among them a second time.

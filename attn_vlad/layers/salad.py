@@ -68,13 +68,13 @@ class SALAD(Pooling):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, class_token: Tensor | None = None) -> Tensor:
         """Unit vectors [B, out_features] in the dtype of x. `class_token` is [B,D]."""
-        given = flatten(x, self.dim, self.layout, mask)
-        kept = given.zeroed().contiguous()
+        local = flatten(x, self.dim, self.layout, mask)
+        kept = local.zeroed().contiguous()
         if class_token is None:
-            class_token = masked_mean(kept, given.mask, ops.choose_backend(self.backend)).to(x.dtype)
+            class_token = masked_mean(kept, local.mask, ops.choose_backend(self.backend)).to(x.dtype)
         elif class_token.shape != (x.shape[0], self.dim):
             raise ValueError(f"expected a class_token of shape {[len(x), self.dim]}, got {list(class_token.shape)}")
-        inputs = ops.Inputs(self.features(kept), assignments=self._assign(kept, given.mask))
+        inputs = ops.Inputs(self.features(kept), assignments=self._assign(kept, local.mask))
         settings = ops.Settings(self.num_clusters, channels_first=False, normalize=False, eps=1e-12)
         clusters, token = ops.pool(inputs, settings, self.backend), self.token(class_token)
         dtype = ops.wide(x.dtype)
@@ -85,8 +85,8 @@ class SALAD(Pooling):
             return unit(torch.cat([token, by_channel], 1)).to(x.dtype)
 
     def nearest_clusters(self, features: Tensor) -> Tensor:
-        given = flatten(features, self.dim, "channels_last")
-        return given.unflatten(self._assign(given.x, None).argmax(2))
+        local = flatten(features, self.dim, "channels_last")
+        return local.unflatten(self._assign(local.x, None).argmax(2))
 
     def _assign(self, x: Tensor, mask: Tensor | None) -> Tensor:
         scores = self.score(x)

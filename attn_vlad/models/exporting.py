@@ -6,7 +6,7 @@ import logging
 import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,8 +40,10 @@ def export_onnx(module: Model | Pooling, path: PathLike, *, clips: bool = False,
     if 4 * sum(tensor.numel() for tensor in module.state_dict().values()) > _MAX_BYTES:
         raise ValueError("expected weights of under 2 GB, the limit of one ONNX file; use torch.onnx.export")
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-    (example, names), (other, _) = (_inputs(module, clips, mask, grown) for grown in (0, 1))
-    dynamic = [{axis: name for axis, name in enumerate(axes) if name} for axes in names]
+    axes = _input_axes(module, clips, mask)
+    example = _random_inputs([[axis.traced for axis in part] for part in axes], seed=0)
+    larger = _random_inputs([[axis.checked for axis in part] for part in axes], seed=1)
+    dynamic = [{place: axis.name for place, axis in enumerate(part) if axis.name} for part in axes]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -63,36 +65,67 @@ def export_onnx(module: Model | Pooling, path: PathLike, *, clips: bool = False,
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # Its errors come as exceptions too.
         session = runtime.InferenceSession(partial, options, providers=["CPUExecutionProvider"])
-        _verify(session, module, other)
+        _verify(session, module, larger)
         if isinstance(module, Model) and not module.backbone.fixed_size:
-            _check_uneven_size(session, module, other)
+            _check_uneven_size(session, module, larger)
 
 
-def _inputs(module: Model | Pooling, clips: bool, mask: bool, grown: int) -> tuple[tuple[Tensor, ...], list[list[str]]]:
-    """Inputs that are larger if `grown` is 1, and the names of their dynamic axes."""
+class _Axis(NamedTuple):
+    """One axis of an input, with its size when the graph is traced and when it is checked. A fixed one has no name."""
+
+    name: str | None
+    traced: int
+    checked: int
+
+
+_BATCH = _Axis("batch", 2, 3)
+
+
+def _fixed(size: int) -> _Axis:
+    return _Axis(None, size, size)
+
+
+def _input_axes(module: Model | Pooling, clips: bool, mask: bool) -> list[list[_Axis]]:
+    """The axes of x, and with `mask` those of the mask."""
     if isinstance(module, Model):
-        backbone, rule = module.backbone, module.preprocessing
-        clips = clips or backbone.takes_clips
+        clips = clips or module.backbone.takes_clips
         if mask and not clips:
             raise ValueError("a model's mask is one of frames, so it needs clips=True")
-        frames = [("frames", (backbone.example_frames if backbone.takes_clips else 2) + 8 * grown)] * clips
-        sides = [("", side) for side in rule.size]
-        if not backbone.fixed_size:
-            step = max(rule.multiple, 32)
-            sides = [("height", (4 + grown) * step), ("width", (5 + 2 * grown) * step)]
-        channels, positions, masked, last = len(rule.mean), frames + sides, frames, False
+        x_axes, mask_axes = _model_axes(module, clips)
     else:
-        last = module.layout == "channels_last"
-        sides = [("positions", 7 + grown)] if last else [("height", 5 + grown), ("width", 7 + grown)]
-        channels = module.dim
-        positions = masked = [("frames", 4 + 2 * grown)] * clips + sides
-    batch, generator = [("batch", 2 + grown)], torch.Generator().manual_seed(grown)
-    axes = batch + ([*positions, ("", channels)] if last else [("", channels), *positions])
-    inputs = [torch.rand([size for _, size in axes], generator=generator)]
-    if mask:
-        inputs.append(torch.ones([size for _, size in batch + masked], dtype=torch.bool))
-        inputs[1][0, -1] = False
-    return tuple(inputs), [[name for name, _ in part] for part in (axes, batch + masked)[: len(inputs)]]
+        x_axes, mask_axes = _layer_axes(module, clips)
+    return [x_axes, mask_axes] if mask else [x_axes]
+
+
+def _model_axes(model: Model, clips: bool) -> tuple[list[_Axis], list[_Axis]]:
+    backbone, rule = model.backbone, model.preprocessing
+    length = backbone.example_frames if backbone.takes_clips else 2
+    frames = [_Axis("frames", length, length + 8)] if clips else []
+    if backbone.fixed_size:
+        sides = [_fixed(side) for side in rule.size]
+    else:
+        step = max(rule.multiple, 32)
+        sides = [_Axis("height", 4 * step, 5 * step), _Axis("width", 5 * step, 7 * step)]
+    return [_BATCH, _fixed(len(rule.mean)), *frames, *sides], [_BATCH, *frames]
+
+
+def _layer_axes(layer: Pooling, clips: bool) -> tuple[list[_Axis], list[_Axis]]:
+    frames = [_Axis("frames", 4, 6)] if clips else []
+    if layer.layout == "channels_last":
+        positions = [*frames, _Axis("positions", 7, 8)]
+        return [_BATCH, *positions, _fixed(layer.dim)], [_BATCH, *positions]
+    positions = [*frames, _Axis("height", 5, 6), _Axis("width", 7, 8)]
+    return [_BATCH, _fixed(layer.dim), *positions], [_BATCH, *positions]
+
+
+def _random_inputs(shapes: list[list[int]], seed: int) -> tuple[Tensor, ...]:
+    """x, and if there is a second shape a mask that leaves something out."""
+    x = torch.rand(shapes[0], generator=torch.Generator().manual_seed(seed))
+    if len(shapes) == 1:
+        return (x,)
+    mask = torch.ones(shapes[1], dtype=torch.bool)
+    mask[0, -1] = False
+    return x, mask
 
 
 @torch.no_grad()

@@ -115,7 +115,8 @@ def _locate(source: PathLike) -> Path:
 
 def _read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        hint = f"; try {path.parent / 'model'}" * (path.parent / "model" / CONFIG).is_file()
+        model_of_run = path.parent / "model"
+        hint = f"; try {model_of_run}" if (model_of_run / CONFIG).is_file() else ""
         raise FileNotFoundError(f"{path.parent} is not a saved model: it has no {CONFIG}{hint}")
     try:
         config = json.loads(path.read_bytes())

@@ -151,9 +151,11 @@ class Network(nn.Module):
         is_clip = features.ndim - self.backbone.position_axes > 2
         if not is_clip or not self.pool.pools_frames_apart:
             return self._call_pool(features, used, mask)
-        each_frame = self._call_pool(features.flatten(0, 1), None if used is None else used.flatten(0, 1), None)
-        each_frame = each_frame.unflatten(0, features.shape[:2])
-        return _unit((each_frame if mask is None else torch.where(mask[..., None], each_frame, 0)).sum(1))
+        used_by_frame = None if used is None else used.flatten(0, 1)
+        each_frame = self._call_pool(features.flatten(0, 1), used_by_frame, None).unflatten(0, features.shape[:2])
+        if mask is not None:
+            each_frame = torch.where(mask[..., None], each_frame, 0)
+        return _unit(each_frame.sum(1))
 
     def _call_pool(self, features: Tensor, used: Tensor | None, frames_used: Tensor | None) -> Tensor:
         if not self.uses_class_token:

@@ -96,19 +96,19 @@ def _pool_weights(pool: Pooling) -> dict[str, Tensor]:
         raise TypeError(f"to save the pool {kind}, its options must be JSON values: {error}") from error
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         rebuilt = POOLS[config["name"]](pool.dim, **options).state_dict()
-    own = pool.state_dict()
+    stored = pool.state_dict()
     # A weight that the user has parametrised is stored as the plain one that it amounts to.
-    for name in own.keys() - rebuilt.keys():
+    for name in stored.keys() - rebuilt.keys():
         if plain_name(name) in rebuilt:
-            del own[name]
-            own[plain_name(name)] = attrgetter(plain_name(name))(pool).detach()
-    shapes, expected = ({(name, value.shape) for name, value in weights.items()} for weights in (own, rebuilt))
+            del stored[name]
+            stored[plain_name(name)] = attrgetter(plain_name(name))(pool).detach()
+    shapes, expected = ({(name, value.shape) for name, value in weights.items()} for weights in (stored, rebuilt))
     if shapes != expected:
         raise ValueError(
             f"the pool {kind} cannot be saved: its options do not build its weights "
             f"{sorted({name for name, _ in shapes ^ expected})}. If they are an adapter's, merge it first"
         )
-    return own
+    return stored
 
 
 def _weights(model: Network) -> dict[str, Tensor]:

@@ -29,10 +29,21 @@ def listed_photos(
         if unsupported is not None:
             unsupported.update(passed_over)
         return files, False
-    is_array = isinstance(photos, np.ndarray | Tensor)
-    one = photos.ndim != 4 if is_array else is_file(photos) or not isinstance(photos, Iterable)
-    items = (Path(photo).expanduser() if is_file(photo) else photo for photo in ([photos] if one else photos))
-    return list(items) if one or isinstance(photos, _CONTAINERS) else map(_copied, items), one
+    if _is_single(photos):
+        return [_expanded(photos)], True
+    if isinstance(photos, _CONTAINERS):
+        return [_expanded(photo) for photo in photos], False
+    return (_copied(_expanded(photo)) for photo in photos), False
+
+
+def _is_single(photos: Any) -> bool:
+    if isinstance(photos, np.ndarray | Tensor):
+        return photos.ndim != 4
+    return is_file(photos) or not isinstance(photos, Iterable)
+
+
+def _expanded(photo: Any) -> Any:
+    return Path(photo).expanduser() if is_file(photo) else photo
 
 
 def _copied(photo: Any) -> Any:
@@ -42,8 +53,12 @@ def _copied(photo: Any) -> Any:
     return photo.clone() if isinstance(photo, Tensor) else copy.deepcopy(photo)
 
 
-def listed(label: str, values: Any, convert: Callable[[Any], Any]) -> list[Any]:
-    """Each value is converted as it comes, since the next may come in the same object."""
+def listed(label: str, values: Any, convert: Callable[[Any], Any], is_single: bool) -> list[Any] | None:
+    """One value for each photo, or None. Each is converted as it comes, since the next may come in the same object."""
+    if values is None:
+        return None
+    if is_single:
+        return [convert(values)]
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise TypeError(f"expected {label} as a list with one item for each photo, got {type(values).__name__}")
     return [convert(value) for value in values]

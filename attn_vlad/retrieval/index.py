@@ -178,23 +178,25 @@ class Index:
         """
         fps = checked_fps(fps)
         summary, tally, done = Summary(), Tally(progress), 0
-        items, one = listed_photos(photos, summary.unsupported, videos=fps is not None)
-        names = None if ids is None else listed("ids", [ids] if one else ids, checked_id)
-        extras = None if metadata is None else listed("metadata", [metadata] if one else metadata, to_json)
+        items, is_single = listed_photos(photos, summary.unsupported, videos=fps is not None)
+        all_ids = listed("ids", ids, checked_id, is_single)
+        all_metadata = listed("metadata", metadata, to_json, is_single)
 
         def check_lengths(count: int, is_all: bool) -> None:
-            for label, values in (("ids", names), ("metadata", extras)):
+            for label, values in (("ids", all_ids), ("metadata", all_metadata)):
                 if values is not None and (len(values) < count or (is_all and len(values) > count)):
-                    kept = f"; the first {done} are in the index" * bool(done)
+                    kept = f"; the first {done} are in the index" if done else ""
                     raise ValueError(f"expected {label} for each of {count} photos, got {len(values)}{kept}")
 
         with self._writing():
             for part in [items] if isinstance(items, list) else chunks(items, _STREAM_CHUNK):
                 check_lengths(done + len(part), is_all=part is items)
-                own_ids, own_extras = (values and values[done : done + len(part)] for values in (names, extras))
+                places = slice(done, done + len(part))
+                part_ids = None if all_ids is None else all_ids[places]
+                part_metadata = None if all_metadata is None else all_metadata[places]
                 photos = list(map(self._checked, part))
-                work = additions.plan(self.catalogue, photos, own_ids, own_extras, replace, fps, summary)
-                tally.total = max(len(names or extras or []), tally.done + work.total)
+                work = additions.plan(self.catalogue, photos, part_ids, part_metadata, replace, fps, summary)
+                tally.total = max(len(all_ids or all_metadata or []), tally.done + work.total)
                 self._writer.write(work, summary, tally)
                 done += len(part)
         check_lengths(done, is_all=True)
@@ -235,7 +237,7 @@ class Index:
             min_score: leave out matches that score less.
             fps: the frames to take from each second of a video.
         """
-        items, one = self._queries(query, fps)
+        items, is_single = self._queries(query, fps)
         results = []
         with self._busy:
             excluded = [] if exclude is None else one_or_more(exclude)
@@ -244,24 +246,26 @@ class Index:
                 if isinstance(answer, PhotoError):
                     raise answer
                 results.append(answer.matches)
-        return results[0] if one else results
+        return results[0] if is_single else results
 
     def encode(self, photos: Photos, *, fps: float = DEFAULT_FPS) -> Any:
         """One photo, or a list of several, as the backbone saw it. `search` and `add` take that in its place."""
-        items, one = self._queries(photos, fps)
+        items, is_single = self._queries(photos, fps)
         with self._busy:
             encoded = self._encode(items, keep_features=self.encoder().fits_vocabulary, keep_patches=True)
             results = [replace(photo, network=self._network) for photo in encoded]
-        return results[0] if one else results
+        return results[0] if is_single else results
 
     def describe(self, photos: Photos, *, fps: float = DEFAULT_FPS) -> Tensor:
         """The unit descriptor [size] of one photo, or [n, size] of several. A young index's vocabulary may change."""
-        items, one = self._queries(photos, fps)
+        items, is_single = self._queries(photos, fps)
         with self._busy:
             if self.catalogue.setting("fitted_on") == 0:
                 raise ValueError("this index has no vocabulary yet; add a photo first")
             descriptors = [photo.descriptor for photo in self._encode(items, keep_features=False, keep_patches=False)]
-        return descriptors[0] if one else torch.stack(descriptors) if descriptors else self.encoder().describe([])
+        if not descriptors:
+            return self.encoder().describe([])
+        return descriptors[0] if is_single else torch.stack(descriptors)
 
     @property
     def folder(self) -> Path | None:
@@ -279,18 +283,20 @@ class Index:
     def info(self) -> dict[str, Any]:
         """What `attn-vlad info` prints: the number of photos, the model, the size on disk and more."""
         with self.catalogue.transaction():
-            count, size, fitted_on = (
-                len(self),
-                self.catalogue.setting("descriptor_size"),
-                self.catalogue.setting("fitted_on"),
-            )
-            final = "final" if (fitted_on or 0) >= SETTLED else "refitted as the index doubles"
+            count, size = len(self), self.catalogue.setting("descriptor_size")
+            fitted_on = self.catalogue.setting("fitted_on")
+            if fitted_on is None:
+                vocabulary = "the model's own"
+            elif fitted_on >= SETTLED:
+                vocabulary = f"from {fitted_on} photos, final"
+            else:
+                vocabulary = f"from {fitted_on} photos, refitted as the index doubles"
             return {
                 "photos": count,
                 "folder": None if self.folder is None else str(self.folder),
                 "model": from_key(self.catalogue.setting("model")),
                 "descriptor_size": size,
-                "vocabulary": "the model's own" if fitted_on is None else f"from {fitted_on} photos, {final}",
+                "vocabulary": vocabulary,
                 "patches": self.catalogue.keeps_patches(),
                 "search": "compressed" if wants_compression(count, size) else "exact",
                 "bytes": sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file()),
@@ -331,14 +337,14 @@ class Index:
 
     def __iter__(self) -> Iterator[Match]:
         """Every photo's id, path and metadata, as its match with itself, oldest first."""
-        folder, last = self.folder, 0
+        folder, last_row = self.folder, 0
         while True:
             with self.catalogue.transaction():
-                rows = self.catalogue.rows(after=last, limit=1024)
+                rows = self.catalogue.rows(after=last_row, limit=1024)
                 page = self.searcher.matches([(row, 1.0) for row in rows], folder)
             if not rows:
                 return
-            last = rows[-1]
+            last_row = rows[-1]
             yield from page
 
     @contextmanager
@@ -364,8 +370,8 @@ class Index:
         """The photos, and whether the caller gave a single one."""
         if is_file(photos) and is_video(photos) and not Path(photos).expanduser().is_dir():
             return video_frames(photos, DEFAULT_FPS if fps is None else fps), False
-        items, one = listed_photos(photos)
-        return map(self._checked, items), one
+        items, is_single = listed_photos(photos)
+        return map(self._checked, items), is_single
 
     def _encode(self, photos: Iterable[Input], keep_features: bool, keep_patches: bool) -> Iterator[Encoded]:
         for result in chain.from_iterable(self.encoder().encode(photos, keep_features, keep_patches)):

@@ -55,16 +55,14 @@ def _recognise(path: Path, contents: Contents, wanted: str | None) -> tuple[str,
         prefixes = tuple(filter(None, (keys.trunk, keys.layer, keys.whitening)))
         explained = sum(key.startswith(prefixes) for key in tensors)
         # Only its further entries tell a Patch-NetVLAD training file from pytorch-NetVlad's.
-        return (
-            has_layer,
-            explained,
-            name == "patch-netvlad" and bool({"not_improved", "num_pcs"} & set(contents.beside)),
-        )
+        has_further_entries = name == "patch-netvlad" and not {"not_improved", "num_pcs"}.isdisjoint(contents.beside)
+        return has_layer, explained, has_further_entries
 
     best = max(options + bare, key=evidence)
     if not evidence(best)[0]:
         expected = dict.fromkeys(keys.layer + keys.centroids for _, keys in options + bare)
-        expected |= dict.fromkeys(MARKERS.values() if wanted is None else ())
+        if wanted is None:
+            expected |= dict.fromkeys(MARKERS.values())
         raise ValueError(
             f"{path} has no pooling layer in a known format. Expected one of the keys {', '.join(expected)}. "
             f"Found {some(list(tensors))}"

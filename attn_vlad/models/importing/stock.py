@@ -59,11 +59,10 @@ class Stock:
     def finish(self) -> None:
         faults = self._faults | {"unexpected": list(self.tensors)}
         if report := "; ".join(f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys):
-            hint = ". In Python, layer_only=True takes the pooling layer from under another backbone"
-            raise ValueError(
-                f"{self._subject}. Expected keys that are {report}. Found {some(self._found)}"
-                + hint * (len(self.tensors) > 0 and len(self._faults["missing"]) > 2)
-            )
+            message = f"{self._subject}. Expected keys that are {report}. Found {some(self._found)}"
+            if faults["unexpected"] and len(faults["missing"]) > 2:
+                message += ". In Python, layer_only=True takes the pooling layer from under another backbone"
+            raise ValueError(message)
 
 
 def some(keys: list[str], most: int = 8) -> str:

@@ -35,13 +35,16 @@ def sequential_trunk(stock: Stock, prefix: str, preprocessing: Preprocessing) ->
         blocks = len({key.split(".")[1] for key in tensors if key.startswith("6.")})
         name = "resnet" + _RESNETS.get(("4.0.conv3.weight" in tensors, blocks), "18")
         # Without its last stage a ResNet would still fit, so the pooling layer's width has to confirm this.
-        last, least = "layer4" if any(key.startswith("7.") for key in tensors) else "layer3", 16
+        last_stage = "layer4" if any(key.startswith("7.") for key in tensors) else "layer3"
+        least_side = 16
+    elif kernel == (11,):
+        name, last_stage, least_side = "alexnet", "features.10", 32
     else:
-        name, last, least = ("alexnet", "features.10", 32) if kernel == (11,) else ("vgg16", "features.28", 16)
+        name, last_stage, least_side = "vgg16", "features.28", 16
     import_module("torchvision")  # Outside the next block, so that any tensors of its own are real.
     with torch.device("meta"):
-        backbone = create_backbone(f"torchvision/{name}", False, last, 64)
-    backbone.preprocessing = replace(preprocessing, multiple=least)
+        backbone = create_backbone(f"torchvision/{name}", False, last_stage, 64)
+    backbone.preprocessing = replace(preprocessing, multiple=least_side)
     places = {child: place for place, child in _RESNET_CHILDREN.items()}
 
     def their_key(key: str) -> str:

@@ -1,5 +1,6 @@
 """Describing photos on several processes under torchrun. The first process alone reads and writes the index."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -37,13 +38,14 @@ class Team:
     ) -> Iterator[list[Encoded | PhotoError]]:
         for chunk in chunks(photos, 2 * CHUNK * self._size):
             changed = self._encoder.vocabulary if self._encoder.vocabulary != self._sent else None
-            self._sent, step = self._encoder.vocabulary, -(-len(chunk) // self._size)
+            self._sent = self._encoder.vocabulary
+            step = math.ceil(len(chunk) / self._size)
             shares = [
                 (chunk[rank * step : (rank + 1) * step], keep_features, keep_patches) for rank in range(self._size)
             ]
-            _, own, _ = _exchange([("photos", share, changed) for share in shares])
+            _, own_share, _ = _exchange([("photos", share, changed) for share in shares])
             gathered: list[Any] = [None] * self._size
-            distributed.gather_object(_encode(self._encoder, *own), gathered)
+            distributed.gather_object(_encode(self._encoder, *own_share), gathered)
             yield [result for results in gathered for result in results]
 
     def serve(self) -> None:

@@ -54,6 +54,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return probe.device
 
 
+def _trimmed(photo: Encoded, keep_features: bool, keep_patches: bool) -> Encoded:
+    features = photo.features if keep_features else None
+    return replace(photo, features=features, patches=photo.patches if keep_patches else None)
+
+
 class Encoder:
     """Takes over `model`. Its backbone runs in bfloat16 where the hardware has that, unless `full_precision`."""
 
@@ -93,15 +98,17 @@ class Encoder:
         encode_batch = partial(self._encode_batch, keep_features=keep_features, keep_patches=keep_patches)
         for chunk in load_chunks(photos, self.model.preprocessing, self._readers, self.chunks_ahead):
             loaded = [item for item in chunk if isinstance(item, Loaded)]
-            new = iter(self._by_shape(encode_batch, loaded, lambda item: item.pixels.values))
-            old = (
-                replace(p, features=p.features if keep_features else None, patches=p.patches if keep_patches else None)
-                for p in self.refreshed([item for item in chunk if isinstance(item, Encoded)])
-            )
-            yield [
-                item if isinstance(item, PhotoError) else next(new if isinstance(item, Loaded) else old)
-                for item in chunk
-            ]
+            encoded_now = iter(self._by_shape(encode_batch, loaded, lambda item: item.pixels.values))
+            encoded_before = iter(self.refreshed([item for item in chunk if isinstance(item, Encoded)]))
+            results: list[Encoded | PhotoError] = []
+            for item in chunk:
+                if isinstance(item, Loaded):
+                    results.append(next(encoded_now))
+                elif isinstance(item, Encoded):
+                    results.append(_trimmed(next(encoded_before), keep_features, keep_patches))
+                else:
+                    results.append(item)
+            yield results
 
     def refreshed(self, photos: Sequence[Encoded]) -> list[Encoded]:
         """`photos`, with descriptors from the current vocabulary."""
@@ -142,8 +149,9 @@ class Encoder:
         results: list[Encoded | PhotoError] = []
         for item, descriptor, peak, own_patches, local in zip(batch, descriptors, peaks, packed, kept, strict=True):
             if 0 < peak < math.inf:
-                size, own = item.pixels.original_size, torch.from_numpy(descriptor.copy())
-                results.append(Encoded(size, own, own_patches, local, item.origin, item.digest, self.vocabulary_hash))
+                size, vector = item.pixels.original_size, torch.from_numpy(descriptor.copy())
+                encoded = Encoded(size, vector, own_patches, local, item.origin, item.digest, self.vocabulary_hash)
+                results.append(encoded)
             else:
                 fault = "finds nothing in it to describe" if peak == 0 else "gives NaN for it"
                 results.append(PhotoError(f"{item.origin.file if item.origin else 'a frame'}: the model {fault}"))
@@ -161,7 +169,9 @@ class Encoder:
         if features.ndim == 4:
             return features
         rows = max(1, round(math.sqrt(features.shape[1] * pixels.shape[2] / pixels.shape[3])))
-        return features.unflatten(1, (rows if features.shape[1] % rows == 0 else 1, -1))
+        if features.shape[1] % rows:  # The tokens form no grid of the photo's shape.
+            rows = 1
+        return features.unflatten(1, (rows, -1))
 
     def _by_shape(
         self, function: Callable[[list[T]], Iterable[R]], items: Sequence[T], tensor: Callable[[T], Any] = lambda x: x

@@ -22,6 +22,8 @@ from . import diagnostics, truth
 # Average precision looks this far down each ranking.
 DEPTH = 1000
 RECALL_DEPTH = 20
+# In the place of a photo's number: for a query that is not in the index, and for a match that a writer just added.
+_NOT_INDEXED, _ADDED_SINCE = -1, -2
 
 
 @dataclass(frozen=True)
@@ -100,22 +102,27 @@ def evaluate(
     else:
         raise ValueError(f"expected the truth as utm, frames, classes, or a CSV, .npy or .npz file, got {rule}")
 
-    place_of_id, file_names = {photo.id: i for i, photo in enumerate(photos)}, {query.name for query in queries}
+    place_of_id = {photo.id: place for place, photo in enumerate(photos)}
+    file_names = {query.name for query in queries}
     place_of_file = {p.path.resolve(): i for i, p in enumerate(photos) if p.path and p.path.name in file_names}
-    own = [place_of_file.get(query.resolve(), -1) for query in queries]
-    positives = [right[right != place] if place >= 0 else right for right, place in zip(positives, own, strict=True)]
+    own_places = [place_of_file.get(query.resolve(), _NOT_INDEXED) for query in queries]
+    positives = [
+        right if place == _NOT_INDEXED else right[right != place]
+        for right, place in zip(positives, own_places, strict=True)
+    ]
     if not any(map(len, positives)):
         raise ValueError(f"by the rule {rule}, no query has a right answer in the index")
     hits = []
     for done, answer in enumerate(index.searcher.answer(queries, DEPTH + 1, SHORTLIST if rerank else 0)):
         if isinstance(answer, PhotoError):
             report_skipped(answer)
-        elif sample is not None:
-            sample.offer(done, queries[done], answer.query.descriptor)
-        ranking = np.array(
-            [] if isinstance(answer, PhotoError) else [place_of_id.get(m.id, -2) for m in answer.matches]
-        )
-        hits.append(np.flatnonzero(np.isin(ranking[ranking != own[done]][:DEPTH], positives[done])))
+            ranking = np.array([])
+        else:
+            if sample is not None:
+                sample.offer(done, queries[done], answer.query.descriptor)
+            ranking = np.array([place_of_id.get(match.id, _ADDED_SINCE) for match in answer.matches])
+        others = ranking[ranking != own_places[done]][:DEPTH]
+        hits.append(np.flatnonzero(np.isin(others, positives[done])))
         if progress is not None:
             progress(done + 1, len(queries))
     return score(hits, [len(right) for right in positives])

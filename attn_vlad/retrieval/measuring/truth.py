@@ -76,7 +76,8 @@ def _within(queries: np.ndarray, photos: np.ndarray, radius: float) -> Positives
         raise ValueError(f"expected a tolerance of at least 0, got {radius}")
     order = photos[:, 0].argsort()
     axis = photos[order, 0]
-    starts, stops = axis.searchsorted(queries[:, 0] - radius), axis.searchsorted(queries[:, 0] + radius, "right")
+    starts = axis.searchsorted(queries[:, 0] - radius)
+    stops = axis.searchsorted(queries[:, 0] + radius, "right")
     bands = (order[start:stop] for start, stop in zip(starts, stops, strict=True))
     return [
         band[np.linalg.norm(photos[band] - query, axis=1) <= radius] for query, band in zip(queries, bands, strict=True)

@@ -159,7 +159,8 @@ def _roles(titles: list[str], rows: list[_Row], path: Path) -> list[_Role]:
             roles[place] = _Role.UNKNOWN
     roles[: named[0]] = [_Role.IGNORED] * named[0]  # Row numbers, as pandas writes them.
     # A row may have more photos than the header has titles.
-    return roles + [_Role.MATCH if roles[-1] == _Role.MATCH else _Role.UNKNOWN] * (width - len(roles))
+    role_of_untitled = _Role.MATCH if roles[-1] == _Role.MATCH else _Role.UNKNOWN
+    return roles + [role_of_untitled] * (width - len(roles))
 
 
 def _verdict(cells: list[str], where: str) -> bool:

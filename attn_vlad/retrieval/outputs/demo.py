@@ -48,9 +48,9 @@ def make_views(photos: Sequence[Path], folder: Path, count: int) -> dict[Path, P
         image.thumbnail((640, 640))
         corners = [(0, 0), (0, 1), (1, 1), (1, 0)]
         quad = [
-            side * abs(at - generator.uniform(0, 0.25))
+            side * abs(edge - generator.uniform(0, 0.25))
             for corner in corners
-            for side, at in zip(image.size, corner, strict=True)
+            for side, edge in zip(image.size, corner, strict=True)
         ]
         image = image.transform(image.size, Image.Transform.QUAD, quad, Image.Resampling.BICUBIC)
         for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):

@@ -80,7 +80,8 @@ def write_descriptors(index: Index, path: Path, names: Names | None = None) -> i
     with replacing(path) as partial, h5py.File(partial, "w", libver="latest") as file:
         for name, size, descriptor in chain(_stored(index, names.photos), _described(index, queries)):
             group = file.require_group(name.encode("utf-8", "backslashreplace").decode())
-            group["global_descriptor"], group["image_size"] = unit(descriptor[None])[0].half().numpy(), np.array(size)
+            group["global_descriptor"] = unit(descriptor[None])[0].half().numpy()
+            group["image_size"] = np.array(size)
             count += 1
         if index.catalogue.setting("generation") != generation:
             raise ValueError("a writer refitted the index's vocabulary during the export; run it again")

@@ -43,7 +43,9 @@ class Names:
         files = [
             Path(entry.file) for entry in entries.values() if entry.file and not entry.named and not entry.in_folder
         ]
-        home = self._folder or (Path(os.path.commonpath([file.parent for file in files])) if files else None)
+        home = self._folder
+        if home is None and files:
+            home = Path(os.path.commonpath([file.parent for file in files]))
         if root is not None:
             self.root: Path | None = _absolute(root)
         elif queries is None and all(map(is_video, files)):
@@ -52,7 +54,8 @@ class Names:
             self.root = self._folder
         else:
             self.root = _common_root(home, _absolute(queries))
-        self._home, self._prefix = home, None if self.root is None or home is None else _within(self.root, home)
+        self._home = home
+        self._prefix = None if self.root is None or home is None else _within(self.root, home)
 
         self.queries = {} if queries is None else self._name_queries(queries, must_be_below_root=root is not None)
         """Each query's file by its name."""
@@ -72,7 +75,8 @@ class Names:
             self.queries = {name: file for name, file in self.queries.items() if file.resolve() not in indexed}
 
     def _name_queries(self, queries: Path, must_be_below_root: bool) -> dict[str, Path]:
-        files = list_photos([queries := queries.expanduser()])
+        queries = queries.expanduser()
+        files = list_photos([queries])
         if is_video(queries) and queries.is_file():
             raise ValueError(f"{queries} is a video, and hloc's queries are photos; `attn-vlad search` takes a video")
         location = _absolute(queries)

@@ -88,9 +88,8 @@ class _Page:
                 self._match(match, row, share / max(peak, 1e-9))
                 for (match, row), share in zip(rows, shares, strict=True)
             ]
-        return {"name": default_id(file.name, time), "folder": str(file.parent), "matches": matches} | self._photo(
-            file, time, answer.query.original_size, self._encoder.model.patches(features)
-        )
+        shown = self._photo(file, time, answer.query.original_size, self._encoder.model.patches(features))
+        return {"name": default_id(file.name, time), "folder": str(file.parent), "matches": matches} | shown
 
     def _match(self, match: Match, row: int, share: np.ndarray) -> dict[str, Any]:
         features = None

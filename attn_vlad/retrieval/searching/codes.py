@@ -1,5 +1,6 @@
 """The three forms in which FAISS holds descriptors, by the size of the collection."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Self
 
@@ -68,7 +69,7 @@ class Signs(Codes):
 
     @classmethod
     def start(cls, index: FaissIndex, sample: Tensor) -> Self:
-        index.start_bits(8 * -(-sample.shape[1] // 8))
+        index.start_bits(8 * math.ceil(sample.shape[1] / 8))
         return cls(sample.mean(0))
 
     def of_descriptors(self, descriptors: Tensor) -> np.ndarray:
@@ -91,7 +92,7 @@ class Trained(Codes):
     def start(cls, index: FaissIndex, sample: Tensor) -> Self:
         reduced = min(_REDUCED_SIZE, len(sample) // 2, sample.shape[1])
         pca = Whitening.fit(sample, reduced, shrinkage=1).requires_grad_(False)
-        width = -(-reduced // 4) * 4
+        width = 4 * math.ceil(reduced / 4)
         rotation = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q[:reduced]
         codes = cls(torch.cat([pca.weight.T, pca.bias[None]]) @ rotation)
         index.start_trained(codes.of_descriptors(sample))

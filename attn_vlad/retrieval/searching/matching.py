@@ -47,13 +47,13 @@ class Query:
         own. That holds under any smooth change of view, scale and perspective included.
         """
         height, width = self.grid
-        own = np.arange(height * width)
-        strength = np.empty((len(candidates), len(own)), np.float32)
-        targets = np.empty((2, len(candidates), len(own)), np.int16)
+        positions = np.arange(height * width)
+        strength = np.empty((len(candidates), len(positions)), np.float32)
+        targets = np.empty((2, len(candidates), len(positions)), np.int16)
         for place, candidate in enumerate(candidates):
             cosines = self._cosines(candidate)
             partner = cosines.argmax(1)
-            best = cosines[own, partner]
+            best = cosines[positions, partner]
             strength[place] = np.where(best >= cosines.max(0)[partner], best, _ONE_SIDED * best)
             targets[:, place] = np.divmod(partner, candidate.shape[1])
         shifts = targets.reshape(2, -1, height, width) - np.indices(self.grid, np.int16)[:, None]

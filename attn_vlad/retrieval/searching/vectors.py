@@ -149,7 +149,8 @@ class Vectors:
         self, directions: Tensor, wanted: int, source: Source, excluded: Sequence[Set[int]]
     ) -> list[list[int]]:
         """For each query, the `wanted` rows that FAISS ranks first among those that exist and are not excluded."""
-        codes, depth = self.codes.of_directions(directions), wanted + max(map(len, excluded), default=0)
+        codes = self.codes.of_directions(directions)
+        depth = wanted + max(map(len, excluded), default=0)
         while True:
             proposed = []
             for places, barred in zip(self.index.search(codes, min(depth, len(self.rows))), excluded, strict=True):

@@ -32,7 +32,8 @@ def plan(
             if id is not None and not replace and catalogue.row_of(id) is not None:
                 raise ValueError(f"the id {id!r} is taken; pass replace=True to replace its photo")
             arrival = _arrival(photo, id, next_number + place, folder)
-            if (key := arrival.file if arrival.id is None else arrival.id) in arrivals:
+            key = arrival.file if arrival.id is None else arrival.id
+            if key in arrivals:
                 raise ValueError(f"the id {key!r} is given twice")
             arrivals[key] = arrival._replace(metadata=None if metadata is None else metadata[place], replaces=replace)
     renames.follow_before_adding(catalogue, folder, list(arrivals.values()), summary)

@@ -18,9 +18,9 @@ def scan(
     folder: Path | None,
     on_error: Callable[[str, OSError], None] = lambda *_: None,
     on_unsupported: Callable[[str], None] = lambda _: None,
-    given: Iterable[str] = (),
+    arriving: Iterable[str] = (),
 ) -> Listing:
-    """The photos and videos in `folder`, the indexed files that lie elsewhere or are hidden, and the `given` ones."""
+    """The photos and videos in `folder`, the indexed files that lie elsewhere or are hidden, and those `arriving`."""
     listing = Listing(catalogue)
 
     def keep_entries_below(name: str, error: OSError) -> None:
@@ -32,7 +32,7 @@ def scan(
     # Where names ignore case, a renamed file would still answer to its old one.
     unwalked = (name for name in listing.unlisted() if not is_in_folder(name) or not is_listed(name, videos=True))
     _insert(listing, _statuses(folder, unwalked))
-    _insert(listing, _statuses(folder, given))
+    _insert(listing, _statuses(folder, arriving))
     return listing
 
 

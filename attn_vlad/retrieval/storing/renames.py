@@ -63,7 +63,7 @@ def follow_before_adding(catalogue: Catalogue, folder: Path | None, arrivals: li
     with catalogue.transaction():
         has_doubts = any(_may_be_renamed(catalogue, folder, arrival) for arrival in files)
     if has_doubts:
-        follow(scan(catalogue, folder, given=[str(arrival.file) for arrival in files]), folder, summary)
+        follow(scan(catalogue, folder, arriving=[str(arrival.file) for arrival in files]), folder, summary)
 
 
 def _may_be_renamed(catalogue: Catalogue, folder: Path | None, arrival: Arrival) -> bool:

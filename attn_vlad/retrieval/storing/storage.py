@@ -190,15 +190,16 @@ def _check_choices(catalogue: Catalogue, source: ModelSource, choices: Choices) 
 @torch.no_grad()
 def _is_model_of(catalogue: Catalogue, model: Model) -> bool:
     """The same weights may sit under other options, such as another resizing or activation."""
-    given, own = (m.to("cpu", torch.float32).eval() for m in (copy.deepcopy(model), load_network(catalogue)))
-    if any(model_config(given)[part] != model_config(own)[part] for part in ("pool", "preprocessing")):
+    candidate = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    stored = load_network(catalogue).to("cpu", torch.float32).eval()
+    if any(model_config(candidate)[part] != model_config(stored)[part] for part in ("pool", "preprocessing")):
         return False
-    weights, own_weights = given.state_dict(), own.state_dict()
-    if weights.keys() != own_weights.keys() or any(not weights[name].equal(own_weights[name]) for name in weights):
+    weights, stored_weights = candidate.state_dict(), stored.state_dict()
+    if weights.keys() != stored_weights.keys() or not all(weights[key].equal(stored_weights[key]) for key in weights):
         return False
     # One backbone has several spellings in a config, so compare what they compute.
-    example = own.backbone.example()
-    found, expected = given.backbone(example), own.backbone(example)
+    example = stored.backbone.example()
+    found, expected = candidate.backbone(example), stored.backbone(example)
     return found.shape == expected.shape and bool((found - expected).norm() <= 1e-4 * expected.norm())
 
 

@@ -24,10 +24,8 @@ def check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder" if folder.exists() else f"there is no folder {folder}")
     unsupported = Counter[str]()
-    if (
-        next(walk_photos(folder, lambda *_: None, lambda suffix: unsupported.update([suffix]), videos=True), None)
-        is None
-    ):
+    files = walk_photos(folder, lambda *_: None, lambda suffix: unsupported.update([suffix]), videos=True)
+    if next(files, None) is None:
         raise no_photos(folder, unsupported)
 
 
