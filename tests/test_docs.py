@@ -10,6 +10,9 @@ import torch
 
 import attn_vlad as av
 
+from .commands import cli as cli
+from .photos import write_photos
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: blocks
@@ -22,6 +25,17 @@ PAGES = {
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})
+
+
+def test_the_commands_of_the_hloc_guide_write_the_names_that_it_shows(cli, tmp_path, model_folder):
+    write_photos(tmp_path / "images/db", range(3))
+    write_photos(tmp_path / "images/query", [7])
+    index, *others = re.findall(r"^attn-vlad (.*)", (ROOT / "docs/hloc.md").read_text("utf-8"), re.MULTILINE)
+    cli([*index.split(), "--model", str(model_folder)])
+    for command in others:
+        cli(command)
+    assert "db/001.png db/002.png" in Path("pairs-db.txt").read_text("utf-8").splitlines()
+    assert "query/007.png db/002.png" in Path("pairs-query.txt").read_text("utf-8").splitlines()
 
 
 def docstrings_with_examples():
@@ -40,6 +54,11 @@ def docstrings_with_examples():
 
 
 DOCSTRINGS = docstrings_with_examples()
+
+
+def test_every_public_name_is_in_the_api_reference():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(av.__all__) <= set(listed)
 
 
 @pytest.mark.parametrize("name", DOCSTRINGS)

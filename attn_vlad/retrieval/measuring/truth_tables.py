@@ -1,4 +1,4 @@
-"""Right answers from a CSV file. Whatever in it is not understood is an error. docs/photos.md describes the form."""
+"""Right answers from a CSV file. Whatever in it is not understood is an error. docs/evaluation.md has the form."""
 
 import csv
 import re
