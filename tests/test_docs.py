@@ -56,9 +56,11 @@ def docstrings_with_examples():
 DOCSTRINGS = docstrings_with_examples()
 
 
-def test_every_public_name_is_in_the_api_reference():
+def test_every_public_name_is_in_the_api_reference_and_has_an_example():
     listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
     assert set(av.__all__) <= set(listed)
+    lacking = {name for name in av.__all__ if callable(item := getattr(av, name)) and ">>>" not in item.__doc__}
+    assert lacking <= {"video_frames"}  # It needs a video file.
 
 
 @pytest.mark.parametrize("name", DOCSTRINGS)
