@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from . import reference, registry
+from . import private, reference, registry
 from .operands import Operands, Options, Residuals
 from .products import product
 
@@ -101,10 +101,7 @@ def needs_reference(upstream: Tensor) -> bool:
     """Whether this backward pass is itself differentiated, or batched as by `jacobian(vectorize=True)`."""
     if torch.compiler.is_compiling():
         return False
-    functorch = torch._C._functorch
-    return (
-        torch.is_grad_enabled() or functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)
-    )
+    return torch.is_grad_enabled() or private.is_batched(upstream)
 
 
 @torch.enable_grad()

@@ -5,10 +5,9 @@ from typing import get_args
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from . import reference, registry
+from . import private, reference, registry
 from .autograd import AggregateFunction, AttendFunction, NormalizeFunction, SecondMomentFunction
 from .operands import Aggregate, Backend, Operands, Options, Residuals
 
@@ -77,9 +76,4 @@ def _needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
 def _needs_plain_autograd() -> bool:
     """Export and tracing must record standard ops; `torch.func` and forward mode need their derivative rules."""
     exporting = torch.compiler.is_exporting() and not (_COMPILE_CLAIMS_EXPORT and torch.compiler.is_dynamo_compiling())
-    return (
-        exporting
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    return exporting or torch.jit.is_tracing() or private.is_transforming()

@@ -11,8 +11,7 @@ from .operands import Inputs, Settings
 def pool(inputs: Inputs, settings: Settings, backend: str = "auto") -> Tensor:
     """The unit-length descriptors [B, size] in the dtype of x."""
     steps_backend = choose_backend(backend)
-    may_use_kernels = backend == "triton" or (backend == "auto" and kernels.run_on(inputs.x))
-    if may_use_kernels and steps_backend != "reference":
+    if backend != "torch" and steps_backend != "reference":
         descriptors = kernels.pool(inputs, settings, required=backend == "triton")
         if descriptors is not None:
             return descriptors

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
+from .private import onednn_linear
+
 # On AMD CPUs, MKL (behind `bmm`) does not use AVX-512, and oneDNN does: its products are twice as fast there.
 ONEDNN_IS_FASTER = (
     torch.backends.mkldnn.is_available()
@@ -77,4 +79,4 @@ def _linear(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows` [...,K] times `weight` [N,K] transposed. oneDNN wants the first row-major and the second dense."""
     if not weight.T.is_contiguous():
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(rows.contiguous(), weight, None, "none", [], "")
+    return onednn_linear(rows.contiguous(), weight)

@@ -9,8 +9,7 @@ import torch
 if sys.platform != "linux":
     pytest.skip("Triton runs on Linux", allow_module_level=True)
 
-from attn_vlad.ops import kernels
-from attn_vlad.ops.kernels import launching, planner, traced
+from attn_vlad.ops.kernels import launching, planner, support, traced
 
 from . import interpreter
 from .examples import GPU
@@ -48,4 +47,4 @@ def unchecked(monkeypatch):
 
 @pytest.fixture
 def auto_takes_kernels(monkeypatch):
-    monkeypatch.setattr(kernels, "run_on", lambda x: True)
+    monkeypatch.setattr(support, "run_on", lambda x: True)

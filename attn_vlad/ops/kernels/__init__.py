@@ -1,6 +1,5 @@
-"""A whole layer as Triton kernels. Triton itself is imported when the first call is planned."""
+"""A whole layer as kernels: Triton's for a GPU, and LLVM's for the CPU. Each loads when its first call is planned."""
 
 from .function import pool
-from .support import run_on
 
-__all__ = ["pool", "run_on"]
+__all__ = ["pool"]

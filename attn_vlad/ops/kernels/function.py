@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import stages
+from .. import private, stages
 from ..autograd import differentiate, full_precision, needs_reference
 from ..operands import Inputs, Settings
 from .planner import find_route
@@ -25,28 +25,28 @@ def pool(inputs: Inputs, settings: Settings, required: bool) -> Tensor | None:
         wanted = tuple([tensor is not None and tensor.requires_grad for tensor in inputs])
     if torch.compiler.is_compiling():
         return pool_traced(inputs, settings, wanted, required)
-    if type(inputs.x) not in _PLAIN:
+    if type(inputs.x) not in _PLAIN or private.is_recording_ops():
         return None
     route = find_route(inputs, settings, wanted, required)
     if route.plan is None:
         return None
     if wanted == _NO_GRADIENTS:
         return route.plan.forward(route.readable(inputs))[0]
-    return _Pool.apply(route, settings, wanted, *inputs)
+    return _Pool.apply(route, settings, (wanted, required), *inputs)
 
 
 class _Pool(Function):
     @staticmethod
-    def forward(ctx: Any, route: Any, settings: Settings, wanted: tuple[bool, ...], *tensors: Any) -> Tensor:
+    def forward(ctx: Any, route: Any, settings: Settings, request: tuple, *tensors: Any) -> Tensor:
         descriptors, saved = route.plan.forward(route.readable(Inputs(*tensors)))
         ctx.save_for_backward(*tensors, *saved)
         x = tensors[0]
-        ctx.call = route, settings, wanted, (x.stride(), x.data_ptr() % 16)
+        ctx.call = route, settings, request, (x.stride(), x.data_ptr() % 16)
         return descriptors
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        route, settings, wanted, memory = ctx.call
+        route, settings, (wanted, required), memory = ctx.call
         tensors = ctx.saved_tensors
         inputs, saved = Inputs(*tensors[:_INPUTS]), tensors[_INPUTS:]
         if needs_reference(upstream):
@@ -57,7 +57,7 @@ class _Pool(Function):
             return None, None, None, *gradients
         # Hooks on saved tensors, such as `save_on_cpu`, may hand x back in another memory order.
         if (inputs.x.stride(), inputs.x.data_ptr() % 16) != memory:
-            route = find_route(inputs, settings, wanted, required=False)
+            route = find_route(inputs, settings, wanted, required)
         if route.plan is None:
             return None, None, None, *backward_by_reference(inputs, settings, wanted, upstream)
         return None, None, None, *route.plan.backward(route.readable(inputs), saved, upstream)

@@ -4,12 +4,14 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..operands import Inputs, Settings
 from . import buffers, support, tuning
 from .variants import Formula, Variant, choose_precision, dense_like, is_readable, measure
 
 if TYPE_CHECKING:
+    from .cpu.plan import Plan as CpuPlan
     from .plan import Plan
 
 # Photos of any size bring new shapes for ever. A plan takes a fraction of a millisecond to make again.
@@ -19,7 +21,7 @@ _MAX_PLANS = 1024
 class Route(NamedTuple):
     """How calls of one shape run."""
 
-    plan: "Plan | None"
+    plan: "Plan | CpuPlan | None"
     copies_x: bool = False
     """The kernels cannot read x where it lies."""
     refusal: str | None = None
@@ -40,12 +42,17 @@ _warned: set[str] = set()
 def find_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], required: bool) -> Route:
     """`wanted` marks the inputs whose gradients will be asked for. If `required`, a refusal is an error."""
     x = inputs.x
-    allow_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    uses_triton = support.uses_triton(x, required)
+    allow_tf32 = uses_triton and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    threads = None if uses_triton else torch.get_num_threads()
     parts = [None if tensor is None else (tensor.dtype, tensor.shape, tensor.get_device()) for tensor in inputs]
-    key = (settings, wanted, x.stride(), x.device, x.data_ptr() % 16 == 0, allow_tf32, *parts)
+    key = (settings, wanted, x.stride(), x.device, x.data_ptr() % 16 == 0, allow_tf32, threads, *parts)
     route = _routes.get(key)
     if route is None:
-        route, is_final = _make_route(inputs, settings, wanted, allow_tf32, required)
+        if uses_triton:
+            route, is_final = _make_gpu_route(inputs, settings, wanted, allow_tf32, required)
+        else:
+            route, is_final = _make_cpu_route(inputs, settings, wanted), True
         if is_final:
             if len(_routes) >= _MAX_PLANS:
                 _routes.clear()
@@ -55,7 +62,23 @@ def find_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], req
     return route
 
 
-def _make_route(
+def _make_cpu_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...]) -> Route:
+    if not support.fits_cpu_kernels(inputs, settings):
+        return Route(None)
+    like_x, copies_x = _as_it_will_be_read(inputs.x, settings)
+    layout, sizes = measure(like_x, settings.channels_first, aligned_start=False)
+    formula = Formula.of(inputs, settings, wanted)
+    _check_inputs(inputs, buffers.input_shapes(formula, sizes.samples, sizes.positions))
+    try:
+        from .cpu.plan import Plan
+
+        return Route(Plan(formula, layout.first, sizes, like_x, settings.channels_first), copies_x)
+    except (ImportError, OSError) as error:  # No llvmlite, or a system that forbids new machine code.
+        _warn_once(f"LLVM failed to load ({error})")
+        return Route(None)
+
+
+def _make_gpu_route(
     inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], allow_tf32: bool, required: bool
 ) -> tuple[Route, bool]:
     """The route, and whether later calls may take it too."""
@@ -65,10 +88,7 @@ def _make_route(
     if support.leaves_to_pytorch(inputs):
         return Route(None), True
 
-    like_x = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-    copies_x = not is_readable(like_x, settings.channels_first)
-    if copies_x:
-        like_x = dense_like(like_x, settings.channels_first)
+    like_x, copies_x = _as_it_will_be_read(x, settings)
     layout, sizes = measure(like_x, settings.channels_first, copies_x or x.data_ptr() % 16 == 0)
     formula = Formula.of(inputs, settings, wanted)
     _check_inputs(inputs, buffers.input_shapes(formula, sizes.samples, sizes.positions))
@@ -89,6 +109,14 @@ def _make_route(
     from .plan import Plan
 
     return Route(Plan(variant, sizes, splits, like_x, settings.channels_first), copies_x), variant in _faults
+
+
+def _as_it_will_be_read(x: Tensor, settings: Settings) -> tuple[Tensor, bool]:
+    """A tensor without data in the memory order that the kernels will get, and whether that takes a copy of x."""
+    like_x = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    if is_readable(like_x, settings.channels_first):
+        return like_x, False
+    return dense_like(like_x, settings.channels_first), True
 
 
 def _check_inputs(inputs: Inputs, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -120,4 +148,4 @@ def _warn_once(fault: str) -> None:
     cause = fault.partition(" by ")[0].partition(":")[0]
     if cause not in _warned:
         _warned.add(cause)
-        warnings.warn(f"attn_vlad takes its slower PyTorch path instead of its GPU kernels: {fault}", stacklevel=2)
+        warnings.warn(f"attn_vlad takes its slower PyTorch path instead of its kernels: {fault}", stacklevel=2)

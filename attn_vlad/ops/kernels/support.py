@@ -1,6 +1,7 @@
 """Where the kernels can run, and on which layers."""
 
 import os
+import sys
 from importlib.util import find_spec
 
 import torch
@@ -13,15 +14,36 @@ MAX_DIM, MAX_CHOICES = 4096, 256
 MAX_WIDTH = 64
 
 _HAS_TRITON = find_spec("triton") is not None
+# Elsewhere the CPU's kernels have not been tried, and Apple's own products would beat them.
+SUITS_CPU = (
+    sys.platform == "linux"
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and torch.backends.openmp.is_available()
+)
 
 
 def run_on(x: Tensor) -> bool:
-    """Whether x is on the kind of device that the kernels are for. `obstacle` looks closer."""
+    """Whether x is on the kind of device that Triton's kernels are for. `obstacle` looks closer."""
     return x.is_cuda
 
 
+def uses_triton(x: Tensor, required: bool) -> bool:
+    """Otherwise the call is for the CPU's kernels, if for any."""
+    return required or run_on(x)
+
+
+def fits_cpu_kernels(inputs: Inputs, settings: Settings) -> bool:
+    if not (SUITS_CPU and inputs.x.is_cpu) or inputs.x.numel() == 0:
+        return False
+    if any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs):
+        return False
+    gates_descriptors = settings.gate_descriptors and inputs.gate_weight is not None
+    lacking = (inputs.assignments, inputs.channel_gate, inputs.softmax_projection)
+    return not gates_descriptors and all(tensor is None for tensor in lacking)
+
+
 def obstacle(inputs: Inputs, settings: Settings, device: torch.device) -> str | None:
-    """Why the kernels cannot take this call, or None."""
+    """Why Triton's kernels cannot take this call, or None."""
     if not _HAS_TRITON:
         return "needs Triton, which comes with the CUDA builds of torch on Linux"
     if not _is_ampere_or_later(device) and os.environ.get("TRITON_INTERPRET") != "1":

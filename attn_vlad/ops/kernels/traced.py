@@ -12,6 +12,7 @@ from ..autograd import full_precision
 from ..operands import Inputs, Settings, as_positions
 from ..registry import custom_op, present_only, spread
 from . import buffers, support
+from .cpu import buffers as cpu_buffers
 from .planner import find_route
 from .variants import Formula, dense_like
 
@@ -24,10 +25,13 @@ _CALL = "Tensor?[] tensors, int[] flags, float[] numbers, bool[] wanted"
 
 def pool_traced(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], required: bool) -> Tensor | None:
     """See `function.pool`."""
-    obstacle = support.obstacle(inputs, settings, inputs.x.device)
-    if obstacle is not None and required:
-        raise RuntimeError(f'backend="triton" {obstacle}')
-    if obstacle is not None or support.leaves_to_pytorch(inputs):
+    if support.uses_triton(inputs.x, required):
+        obstacle = support.obstacle(inputs, settings, inputs.x.device)
+        if obstacle is not None and required:
+            raise RuntimeError(f'backend="triton" {obstacle}')
+        if obstacle is not None or support.leaves_to_pytorch(inputs):
+            return None
+    elif not support.fits_cpu_kernels(inputs, settings):
         return None
     flags = [required, settings.clusters, settings.channels_first, settings.normalize, settings.gate_descriptors]
     flags = [int(flag) for flag in flags] + [_FORMS.index(form) for form, _ in settings.branches]
@@ -78,10 +82,11 @@ def _unpack(tensors: list, flags: list, numbers: list) -> tuple[Inputs, Settings
     return Inputs(*tensors), settings, bool(required)
 
 
-def _empty_results(inputs: Inputs, settings: Settings, wanted: list) -> list[Tensor]:
+def _empty_results(inputs: Inputs, settings: Settings, required: bool, wanted: list) -> list[Tensor]:
     """Storage for the descriptors, and for what the backward pass needs."""
     x, formula = as_positions(inputs.x, settings.channels_first), Formula.of(inputs, settings, tuple(wanted))
-    saved = buffers.saved(formula, x.shape[0], x.shape[1]).values()
+    describe = buffers.saved if support.uses_triton(x, required) else cpu_buffers.saved
+    saved = describe(formula, x.shape[0], x.shape[1]).values()
     return [x.new_empty(x.shape[0], formula.size), *(x.new_empty(shape, dtype=dtype) for shape, dtype in saved)]
 
 
@@ -99,12 +104,12 @@ def _forward_op(tensors: list, flags: list, numbers: list, wanted: list) -> list
         return [descriptors, *saved]
     _unsaved.add(Formula.of(inputs, settings, tuple(wanted)))
     with torch.no_grad(), full_precision(inputs.x):
-        return [stages.pool(inputs, settings, "torch"), *_empty_results(inputs, settings, wanted)[1:]]
+        return [stages.pool(inputs, settings, "torch"), *_empty_results(inputs, settings, required, wanted)[1:]]
 
 
 @_forward_op.register_fake
 def _(tensors: list, flags: list, numbers: list, wanted: list) -> list[Tensor]:
-    return _empty_results(*_unpack(tensors, flags, numbers)[:2], wanted)
+    return _empty_results(*_unpack(tensors, flags, numbers), wanted)
 
 
 @custom_op("pool_backward", f"({_CALL}, Tensor[] saved, Tensor upstream) -> Tensor[]")

@@ -1,0 +1,103 @@
+"""The non-local branches' small matrices. `compute` gives one whose direction is the branch's part of a descriptor."""
+
+from ...reference import ROOT_KNEE
+from .copying import load
+from .language import Value, loop, sqrt, when
+from .matrices import Arena, Matrix, total
+from .operands import Operands, Record, loaded
+from .positions import length, reciprocal
+from .product import multiply
+
+
+def through_unit(gradient: Matrix, original: Matrix) -> None:
+    """Turn the `gradient` of `original`'s direction into that of `original`."""
+    inverse = reciprocal(length(original))
+    along = total(gradient * original) * inverse * inverse
+    gradient[...] = (gradient - original * along) * inverse
+
+
+class Dot:
+    """See `reference.dot_correlation` and `reference.signed_root`."""
+
+    def __init__(self, operands: Operands, scratch: Arena) -> None:
+        projection, width = operands.input("dot_projection"), operands.formula.width
+        self.to_theta, self.to_phi = (loaded(scratch, projection.part(first, width).T) for first in (0, width))
+        self.phi_by_channel = scratch.matrix(width, operands.formula.clusters)
+
+    def project(self, record: Record, first: Value, count: Value) -> None:
+        """Do the costly part for some of the clusters."""
+        sums = record.sums.part(first, count)
+        multiply(record.theta.part(first, count), sums, self.to_theta)
+        multiply(record.phi.part(first, count), sums, self.to_phi)
+
+    def compute(self, record: Record) -> None:
+        load(self.phi_by_channel, record.phi.T)
+        multiply(record.correlation, record.theta, self.phi_by_channel)
+        in_knees = record.correlation * (reciprocal(length(record.correlation)) / ROOT_KNEE)
+        record.signed_root[...] = in_knees.map(lambda z: z / sqrt(sqrt(z * z + 1)))
+
+
+class DotBackward:
+    def __init__(self, operands: Operands, scratch: Arena, d_projection: Matrix | None) -> None:
+        clusters, width = operands.formula.clusters, operands.formula.width
+        self.projection, self.d_projection = loaded(scratch, operands.input("dot_projection")), d_projection
+        self.gradient = scratch.matrix(clusters, clusters)
+        self.d_projected = scratch.matrix(clusters, width)
+
+    def run(self, record: Record, d_sums: Matrix, counts_parameters: Value) -> None:
+        """Add to `d_sums` what follows from `self.gradient`, which is that of the branch's unit vector."""
+        gradient, width = self.gradient, self.d_projected.columns
+        through_unit(gradient, record.signed_root)
+        in_knees = record.correlation * (reciprocal(length(record.correlation)) / ROOT_KNEE)
+        gradient[...] *= in_knees.map(_slope_of_signed_root) * (1 / ROOT_KNEE)
+        through_unit(gradient, record.correlation)
+        for first, d_correlation, other in ((0, gradient, record.phi), (width, gradient.T, record.theta)):
+            multiply(self.d_projected, d_correlation, other)
+            multiply(d_sums, self.d_projected, self.projection.part(first, width), add=True)
+            if self.d_projection is not None:
+                with when(counts_parameters):
+                    multiply(self.d_projection.part(first, width), self.d_projected.T, record.sums, add=True)
+
+
+def _slope_of_signed_root(z: Value) -> Value:
+    softened = z * z + 1
+    return (z * z / 2 + 1) / (softened * sqrt(sqrt(softened)))
+
+
+def compute_matrix_root(record: Record) -> None:
+    """See `reference.matrix_root`."""
+    record.unit_covariance[...] = record.covariance * reciprocal(length(record.covariance))
+    _newton_step(record.first_step, record.unit_covariance)
+    multiply(record.first_root, record.unit_covariance, record.first_step)
+    multiply(record.second_step, record.first_step, record.first_root)
+    _newton_step(record.second_step, record.second_step)
+    multiply(record.second_root, record.first_root, record.second_step)
+
+
+def _newton_step(step: Matrix, matrix: Matrix) -> None:
+    """(3I − `matrix`) / 2"""
+    step[...] = matrix * -0.5
+    for index in loop(0, step.rows):
+        step[index, index] += 1.5
+
+
+class CovarianceBackward:
+    def __init__(self, operands: Operands, scratch: Arena) -> None:
+        width = operands.formula.width
+        self.gradient, self.d_product, self.d_root, self.d_step = (scratch.matrix(width, width) for _ in range(4))
+
+    def run(self, record: Record, d_covariance: Matrix) -> None:
+        """Set `d_covariance`, plus its transpose, from `self.gradient`. All of the record's matrices are symmetric."""
+        gradient, d_product, d_root, d_step = self.gradient, self.d_product, self.d_root, self.d_step
+        through_unit(gradient, record.second_root)
+        multiply(d_product, record.first_root, gradient)
+        d_product[...] *= -0.5
+        multiply(d_root, gradient, record.second_step)
+        multiply(d_root, record.first_step, d_product, add=True)
+        multiply(d_step, d_product, record.first_root)
+        multiply(d_step, record.unit_covariance, d_root, add=True)
+        gradient[...] = d_step * -0.5
+        multiply(gradient, d_root, record.first_step, add=True)
+        through_unit(gradient, record.covariance)
+        load(d_covariance, gradient.T)
+        d_covariance[...] += gradient

@@ -1,0 +1,33 @@
+"""All uses of what PyTorch does not promise to keep. `tests/test_private.py` fails when one of them changes."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward mode is at work. Both need ops with derivative rules, and neither says so."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for several, as in the backward pass of `jacobian(vectorize=True)`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def is_recording_ops() -> bool:
+    """Whether `make_fx` is tracing. It sees PyTorch's ops alone, and would take a kernel's output for empty memory."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows` [...,K] times `weight` [N,K] transposed. No public op sends a float32 product to oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+
+
+def openmp() -> ctypes.CDLL:
+    """The OpenMP that PyTorch is linked to. Threads of our own would compete with its threads, which wait busily."""
+    return ctypes.CDLL(torch._C.__file__)
