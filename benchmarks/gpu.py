@@ -29,7 +29,7 @@ from attn_vlad.ops.kernels import planner, tuning
 
 from .checking import check_same
 from .layers import baselines
-from .layers.cpu import Shape, as_job, build_layers
+from .layers.shapes import Shape, as_job, build_layers
 from .timing import Job, interleave, machine, peak_bytes, print_table
 
 SHAPES = [

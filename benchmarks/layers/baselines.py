@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d, normalize
 
 import attn_vlad as av
+from attn_vlad.ops.private import onednn_linear
 from attn_vlad.ops.products import product
 
 
@@ -41,17 +42,16 @@ def matmul(layer: av.VLAD, x: Tensor, conv: bool = False) -> Tensor:
     return _finish(assignments @ x - assignments.sum(2, keepdim=True) * layer.centroids, layer)
 
 
-def attention(layer: av.AttnVLAD, x: Tensor, conv: bool = False, factorised: bool = True) -> Tensor:
-    """AttnVLAD's defaults. The "dot" branch builds the [N,N] matrix unless `factorised`."""
+def attention(layer: av.AttnVLAD, x: Tensor, conv: bool = False) -> Tensor:
+    """AttnVLAD's defaults. The "dot" branch is factorised like ours, and builds no [N,N] matrix."""
     assert layer.spatial is not None
     (dot, covariance), score, raw = layer.branches, layer.spatial.score, x
     x, assignments = _assign(layer, x, conv)
     gate = 2 * (score.weight.expand(len(x), -1, -1) @ x.mT + score.bias).sigmoid()
     assignments = assignments * gate
     sums = assignments @ x
-    theta, phi = ((sums if factorised else x) @ dot.projection.T).chunk(2, dim=2)
-    z = theta @ phi.mT if factorised else assignments @ (theta @ phi.mT) @ assignments.mT
-    z = normalize(z.flatten(1))
+    theta, phi = (sums @ dot.projection.T).chunk(2, dim=2)
+    z = normalize((theta @ phi.mT).flatten(1))
     if raw.ndim == 3:
         projected = (raw @ covariance.projection.T).mT * gate
     elif conv:
@@ -78,20 +78,17 @@ def floor_routes(x: Tensor, clusters: int, backward: bool) -> list[list[Callable
         if torch.backends.mkldnn.is_available():
             # oneDNN sample by sample, direct and transposed, with each small operand laid out as it likes best.
             lefts, big = left.expand(samples, -1, -1), right.numel() == x.numel()
-            linear = torch.ops.mkldnn._linear_pointwise.default
             for rows, weights in ((lefts.contiguous(), right.mT), (right.mT if big else right.mT.contiguous(), lefts)):
                 weights = weights if big and weights is not lefts else weights.mT.contiguous().mT
                 pairs = list(zip(rows, weights, strict=True))
-                jobs.append(lambda pairs=pairs: [linear(a, w, None, "none", [], "") for a, w in pairs])
+                jobs.append(lambda pairs=pairs: [onednn_linear(a, w) for a, w in pairs])
         return jobs
 
     scores, sums = routes(weight, x.mT), routes(assignments, x)
     if x.stride(1) == 1:
         scores.append(partial(conv2d, x.mT[..., None], weight[..., None, None]))
     elif torch.backends.mkldnn.is_available():
-        scores.append(
-            partial(torch.ops.mkldnn._linear_pointwise.default, x, weight.T.contiguous().T, None, "none", [], "")
-        )
+        scores.append(partial(onednn_linear, x, weight.T.contiguous().T))
     if not backward:
         return [scores, sums]
     # The two products for x's gradient share their output, so they run as one of twice the depth.

@@ -1,39 +1,27 @@
-"""The layers on the CPU in fp32, beside the loop, the matmul form (eager and compiled) and the bare products.
+"""The layers on the CPU, beside the matmul form (eager and compiled), the usual loop and the bare products.
 
-python -m benchmarks.layers.cpu [--passes forward backward] [--shapes 0 3] [--no-compile]
+    python -m benchmarks.layers.cpu [--passes forward backward] [--shapes 0 3] [--dtype bfloat16] [--plot speed.png]
+
+It fails if a layer is slower than the compiled form. Compiling that takes most of a first run's time.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-import attn_vlad as av
+from attn_vlad.ops import has_bfloat16
 
-from ..checking import check_same, disturb
+from ..checking import check_same
 from ..timing import Job, interleave, machine, peak_bytes, print_table
 from . import baselines
-
-
-class Shape(NamedTuple):
-    samples: int
-    dim: int
-    positions: int
-    clusters: int
-    kind: str = "map"
-
-    def __str__(self) -> str:
-        return f"{self.samples}, {self.dim}, {self.positions}, {self.clusters}, {self.kind}"
-
-    def tensor(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
-        side = max(side for side in range(1, int(self.positions**0.5) + 1) if self.positions % side == 0)
-        sizes = (self.dim, side, self.positions // side) if self.kind == "map" else (self.positions, self.dim)
-        return torch.randn(self.samples, *sizes, device=device, dtype=dtype)
-
+from .shapes import Shape, as_job, build_layers
 
 SHAPES = [
     Shape(8, 512, 1200, 64),
@@ -46,101 +34,123 @@ SHAPES = [
     Shape(64, 2048, 49, 32),
     Shape(16, 768, 196, 64, "tokens"),
     Shape(1, 512, 196, 64),
+    Shape(1, 512, 49, 64),
+    Shape(1, 2048, 49, 64),
 ]
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}
+
+Form = Callable[[Tensor], Tensor]
 
 
-def build_layers(shape: Shape, device: str = "cpu") -> tuple[av.NetVLAD, av.AttnVLAD]:
-    # Centroids fitted to the very sample that is pooled would leave residuals of almost zero.
-    other = shape._replace(samples=min(8, shape.samples)).tensor(device)
-    netvlad = av.NetVLAD(shape.dim, shape.clusters).to(device).init_from_data(other, max_descriptors=4096)
-    attn = av.AttnVLAD.from_netvlad(netvlad)
-    disturb(nn.ModuleList([attn.spatial, attn.branches]))
-    return netvlad, attn
+class Result(NamedTuple):
+    """By the name of a form."""
+
+    times: dict[str, float]
+    """In ms."""
+    memory: dict[str, float]
+    """The peak beside input and output, in sizes of the input."""
 
 
-def as_job(form: Callable[[Tensor], Tensor], layer: nn.Module, x: Tensor, backward: bool) -> Job:
-    """One forward pass, or with `backward` also the gradients of x and of every parameter."""
-    if not backward:
-        return torch.no_grad()(partial(form, x))
-    leaves = [x.detach().requires_grad_(), *layer.parameters()]
-    upstream = torch.randn(len(x), layer.out_features, device=x.device, dtype=x.dtype)
-    return lambda: torch.autograd.grad(form(leaves[0]), leaves, upstream)
+def plain_forms(layer: nn.Module, formula: Callable, x: Tensor) -> Iterator[tuple[nn.Module, Form]]:
+    """Each way to write the formula, with the module whose weights it reads. The fastest counts."""
+    for conv in (True, False) if x.ndim > 3 else (False,):
+        yield layer, lambda x, conv=conv: formula(layer, x.float(), conv).to(x.dtype)
+        if x.dtype == torch.bfloat16 and has_bfloat16(x.device):
+            narrow = deepcopy(layer).bfloat16()
+            yield narrow, partial(formula, narrow, conv=conv)
 
 
-def measure(shape: Shape, backward: bool, compiled: bool) -> tuple[dict[str, float], dict[str, float]]:
-    """Times in ms, and peak memory beside input and output in units of the input's size."""
-    torch.manual_seed(0)
+def measure(layer: nn.Module, formula: Callable, x: Tensor, backward: bool) -> Result:
     torch.compiler.reset()
-    x = shape.tensor()
-    netvlad, attn = build_layers(shape)
-    forms = [("ours", netvlad, netvlad), ("attn ours", attn, attn)]
-    if not backward:
-        forms.append(("loop", netvlad, partial(baselines.loop, netvlad)))
-    plain = [
-        ("matmul", netvlad, baselines.matmul),
-        ("attn factorised", attn, baselines.attention),
-        ("attn NxN", attn, partial(baselines.attention, factorised=False)),
-    ]
-    for name, layer, function in plain:
-        # On maps each plain form runs with `bmm` and with a 1×1 convolution, and the faster counts.
-        for conv in (True, False) if shape.kind == "map" and name != "attn NxN" else (True,):
-            form = partial(function, layer, conv=conv)
-            forms.append((name, layer, form))
-            if compiled:
-                forms.append((f"{name} compiled", layer, torch.compile(form, dynamic=False)))
+    forms = [("ours", layer, layer)]
+    for owner, form in plain_forms(layer, formula, x):
+        forms += [("matmul", owner, form), ("compiled", owner, torch.compile(form, dynamic=False))]
+    is_netvlad = formula is baselines.matmul
+    if is_netvlad and not backward:
+        forms.append(("loop", layer, lambda x: baselines.loop(layer, x.float())))
 
-    jobs = {}
-    for index, (name, layer, form) in enumerate(forms):
-        with torch.set_grad_enabled(backward):
-            check_same(name, form(x.detach().requires_grad_(backward)), layer(x))
-        jobs[f"{name}/{index}"] = as_job(form, layer, x, backward)
-    steps = baselines.floor_routes(x, shape.clusters, backward)
-    jobs |= {f"product {step}/{index}": job for step, routes in enumerate(steps) for index, job in enumerate(routes)}
+    jobs: dict[str, Job] = {}
+    for index, (name, owner, form) in enumerate(forms):
+        if owner is layer:  # Weights in bfloat16 give another result.
+            with torch.set_grad_enabled(backward):
+                found = form(x.detach().requires_grad_(backward))
+                check_same(name, found.float(), layer(x).float(), TOLERANCE[x.dtype])
+        jobs[f"{name}/{index}"] = as_job(form, owner, x, backward)
+    if is_netvlad:
+        for step, routes in enumerate(baselines.floor_routes(x.float(), layer.num_clusters, backward)):
+            jobs |= {f"product {step}/{index}": job for index, job in enumerate(routes)}
 
     times: dict[str, float] = {}
     fastest: dict[str, Job] = {}
     for key, milliseconds in sorted(interleave(jobs).items(), key=lambda item: -item[1]):
-        times[key.split("/")[0]], fastest[key.split("/")[0]] = milliseconds, jobs[key]
-    times["floor"] = sum(times.pop(f"product {step}") for step in range(len(steps)))
-    memory = {}
-    for name in times.keys() - {"floor"}:
-        output = 4 * len(x) * (attn if name.startswith("attn") else netvlad).out_features
-        memory[name] = (peak_bytes(fastest[name]) - output) / x.nbytes
-    return times, memory
+        name = key.split("/")[0]
+        times[name], fastest[name] = milliseconds, jobs[key]
+    if is_netvlad:
+        times["floor"] = sum(times.pop(name) for name in list(times) if name.startswith("product"))
+    output = x.element_size() * len(x) * layer.out_features
+    return Result(times, {name: (peak_bytes(fastest[name]) - output) / x.nbytes for name in ("ours", "compiled")})
 
 
-def report(title: str, results: dict[Shape, dict[str, float]], names: list[str], ratios: list[tuple[str, str]]) -> None:
+def report(title: str, results: dict[Shape, Result]) -> None:
     rows: list[dict[str, object]] = []
-    for shape, values in results.items():
-        rows.append({"B, D, N, K": str(shape)} | {name: values[name] for name in names if name in values})
-        rows[-1] |= {f"{a} / {b}": values[a] / values[b] for a, b in ratios if a in values}
-    if ratios and (large := [values for shape, values in results.items() if shape.positions >= 500]):
-        means = {f"{a} / {b}": geometric_mean(v[a] / v[b] for v in large) for a, b in ratios if a in large[0]}
-        rows.append({"B, D, N, K": "geometric mean, N ≥ 500"} | means)
+    for shape, (times, memory) in results.items():
+        row = {"B, D, N, K": str(shape), "ours, ms": times["ours"]}
+        row |= {
+            f"{name} / ours": times[name] / times["ours"] for name in ("compiled", "matmul", "loop") if name in times
+        }
+        if "floor" in times:
+            row["ours / floor"] = times["ours"] / times["floor"]
+        rows.append(row | {f"memory, {name}": peak for name, peak in memory.items()})
+    ratios = [name for name in rows[0] if " / " in name]
+    rows.append({"B, D, N, K": "geometric mean"} | {name: geometric_mean(row[name] for row in rows) for name in ratios})
     print_table(title, rows)
 
 
+def plot(results: dict[Shape, Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    labels = {"loop": "the usual loop", "matmul": "two matmuls", "compiled": "two matmuls, torch.compile"}
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    shapes = sorted(results, key=lambda shape: results[shape].times["ours"])
+    for (name, label), marker in zip(labels.items(), "^so", strict=True):
+        ratios = [results[shape].times[name] / results[shape].times["ours"] for shape in shapes]
+        axes.plot(ratios, marker, label=label)
+    axes.axhline(1, color="black", label="attn_vlad")
+    names = [f"{shape.samples}×{shape.dim}×{shape.positions}" for shape in shapes]
+    axes.set_xticks(range(len(shapes)), names, rotation=35, horizontalalignment="right")
+    axes.set(yscale="log", ylabel="time, as a multiple of ours", xlabel="batch × channels × positions")
+    axes.set_yticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}×" for tick in ticks])
+    axes.set_title(f"NetVLAD's forward pass on {torch.get_num_threads()} CPU cores")
+    axes.legend(loc="upper left", fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--passes", nargs="+", choices=["forward", "backward"], default=["forward", "backward"])
     parser.add_argument("--shapes", nargs="+", type=int, default=range(len(SHAPES)), help="rows of SHAPES")
-    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of x")
+    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     print(machine())
-    for name in arguments.passes:
-        results = {
-            SHAPES[i]: measure(SHAPES[i], name == "backward", not arguments.no_compile) for i in arguments.shapes
-        }
-        times, memory = ({shape: result[part] for shape, result in results.items()} for part in (0, 1))
-        title = "forward" if name == "forward" else "forward and backward"
-        plain = ["ours", "floor", "loop", "matmul", "matmul compiled"]
-        ratios = [("matmul", "ours"), ("matmul compiled", "ours"), ("ours", "floor")]
-        report(f"NetVLAD, {title}, ms", times, plain, ratios)
-        attn = ["attn ours", "attn NxN", "attn NxN compiled", "attn factorised", "attn factorised compiled"]
-        ratios = [("attn factorised", "attn ours"), ("attn factorised compiled", "attn ours"), ("attn ours", "ours")]
-        report(f"AttnVLAD, {title}, ms", times, attn, ratios)
-        names = ["ours", "matmul", "matmul compiled", "attn ours", "attn factorised compiled"]
-        report(f"Peak memory beside input and output, {title}, in input sizes", memory, names, [])
+    slower = []
+    for kind in arguments.passes:
+        tables: dict[str, dict[Shape, Result]] = {"NetVLAD": {}, "AttnVLAD": {}}
+        for shape in (SHAPES[row] for row in arguments.shapes):
+            torch.manual_seed(0)
+            x = shape.tensor(dtype=getattr(torch, arguments.dtype))
+            contenders = zip(tables, build_layers(shape), (baselines.matmul, baselines.attention), strict=True)
+            for name, layer, formula in contenders:
+                tables[name][shape] = result = measure(layer, formula, x, backward=kind == "backward")
+                if result.times["compiled"] < result.times["ours"]:
+                    slower.append(f"{name}, {kind}, {shape}")
+        for name, results in tables.items():
+            report(f"{name}, {'forward' if kind == 'forward' else 'with backward'}, {arguments.dtype}", results)
+        if arguments.plot and kind == "forward":
+            plot(tables["NetVLAD"], arguments.plot)
+    if slower:
+        raise SystemExit(f"slower than the compiled form: {slower}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from .traced import backward_by_reference, pool_traced
 _INPUTS = len(Inputs._fields)
 _NO_GRADIENTS = (False,) * _INPUTS
 # Subclasses, such as fake and distributed tensors, have no memory of their own for a kernel to read.
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
 def pool(inputs: Inputs, settings: Settings, required: bool) -> Tensor | None:
@@ -25,7 +25,7 @@ def pool(inputs: Inputs, settings: Settings, required: bool) -> Tensor | None:
         wanted = tuple([tensor is not None and tensor.requires_grad for tensor in inputs])
     if torch.compiler.is_compiling():
         return pool_traced(inputs, settings, wanted, required)
-    if type(inputs.x) not in _PLAIN or private.is_recording_ops():
+    if not _PLAIN.issuperset(map(type, inputs)) or private.is_recording_ops():
         return None
     route = find_route(inputs, settings, wanted, required)
     if route.plan is None:

@@ -13,6 +13,7 @@ MAX_DIM, MAX_CHOICES = 4096, 256
 # A branch's [d,d] matrices must fit in one program's registers.
 MAX_WIDTH = 64
 
+_CPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 _HAS_TRITON = find_spec("triton") is not None
 # Elsewhere the CPU's kernels have not been tried, and Apple's own products would beat them.
 SUITS_CPU = (
@@ -35,7 +36,7 @@ def uses_triton(x: Tensor, required: bool) -> bool:
 def fits_cpu_kernels(inputs: Inputs, settings: Settings) -> bool:
     if not (SUITS_CPU and inputs.x.is_cpu) or inputs.x.numel() == 0:
         return False
-    if any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs):
+    if any(tensor is not None and tensor.dtype not in _CPU_DTYPES for tensor in inputs):
         return False
     gates_descriptors = settings.gate_descriptors and inputs.gate_weight is not None
     lacking = (inputs.assignments, inputs.channel_gate, inputs.softmax_projection)

@@ -216,7 +216,10 @@ class Function:
         self._engine = binding.create_mcjit_compiler(*optimise(self.source, PROCESSOR))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("kernel")
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(self.address)
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(self.address)
+
+    def run(self, *arguments: int) -> None:
+        self._run(*arguments)
 
 
 def optimise(source: str, processor: Processor) -> tuple[binding.ModuleRef, binding.TargetMachine]:

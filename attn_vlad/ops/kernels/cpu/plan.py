@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ..variants import Formula, Sizes, dense_like
 from . import language, passes, threads
 from .buffers import saved
 from .language import Function, Processor, Value
+from .memory import addresses, allocate
 from .operands import Numbers, Operands
 
 # Multiply-adds that repay waking a thread.
@@ -20,6 +22,8 @@ MIN_WORK = 500_000
 # What a sample costs each member of its team whatever its share, in positions.
 _COST_OF_A_SAMPLE = 16
 _NO_GRADIENTS = (0,) * len(Inputs._fields)
+# Two threads would each compile a shared routine, and the cache would free the one that a kernel already calls.
+_compiling = Lock()
 
 
 class Kernel(NamedTuple):
@@ -38,7 +42,8 @@ def compile_kernel(body: Callable[..., None], formula: Formula, positions_adjace
         body(operands, crew, scratch)
         sizes.append(scratch.size)
 
-    return Kernel(Function(kernel, 1), *sizes)
+    with _compiling:
+        return Kernel(Function(kernel, 1), *sizes)
 
 
 def choose_team_size(samples: int, positions: int, workers: int) -> int:
@@ -56,7 +61,7 @@ class Plan:
     def __init__(
         self, formula: Formula, positions_adjacent: bool, sizes: Sizes, like_x: Tensor, channels_first: bool
     ) -> None:
-        self.formula, self.sizes = formula, sizes
+        self._sizes, self._output_shape, self._dtype = sizes, (sizes.samples, formula.size), formula.dtype()
         self._forward = compile_kernel(passes.forward, formula, positions_adjacent, language.PROCESSOR)
         if formula.wanted:
             self._backward = compile_kernel(passes.backward, formula, positions_adjacent, language.PROCESSOR)
@@ -72,9 +77,8 @@ class Plan:
 
     def forward(self, inputs: Inputs) -> tuple[Any, list[Any]]:
         """The descriptors, and the tensors that `backward` needs."""
-        x = inputs.x
-        descriptors = x.new_empty(self.sizes.samples, self.formula.size)
-        kept = [x.new_empty(shape, dtype=torch.float32) for shape in self._saved_shapes]
+        descriptors = allocate(self._output_shape, self._dtype)
+        kept = [allocate(shape, torch.float32) for shape in self._saved_shapes]
         self._run(self._forward, inputs, descriptors, kept, _NO_GRADIENTS)
         return descriptors, kept
 
@@ -82,22 +86,18 @@ class Plan:
         """The gradient of each input that the formula wants, and None for the others."""
         gradients: list[Tensor | None] = [self.empty_like_x() if self._wanted[0] else None]
         for tensor, is_wanted in zip(inputs[1:], self._wanted[1:], strict=True):
-            gradients.append(tensor.new_empty(tensor.shape) if is_wanted else None)  # type: ignore[union-attr]
+            gradients.append(allocate(tensor.shape, tensor.dtype) if is_wanted and tensor is not None else None)
         # The gradient of `sgn` is zeros that have no memory.
-        upstream = upstream.contiguous() if upstream.data_ptr() else torch.zeros(upstream.shape, dtype=upstream.dtype)
-        self._run(self._backward, inputs, upstream, [tensor.contiguous() for tensor in kept], _addresses(gradients))
+        upstream = upstream.contiguous() if upstream.data_ptr() else allocate(self._output_shape, self._dtype).zero_()
+        self._run(self._backward, inputs, upstream, [tensor.contiguous() for tensor in kept], addresses(gradients))
         return gradients
 
     def empty_like_x(self) -> Tensor:
-        return torch.empty_strided(self._shape, self._dense_strides, dtype=self.formula.dtype(), device="cpu")
+        return allocate(self._shape, self._dtype, self._dense_strides)
 
     def _run(self, kernel: Kernel, inputs: Inputs, descriptors: Tensor, kept: list, gradients: Iterable[int]) -> None:
         dense = [inputs.x] + [None if tensor is None else tensor.contiguous() for tensor in inputs[1:]]
-        scratch = descriptors.new_empty(self._crew[0] * kernel.scratch_size, dtype=torch.float32)
-        buffers = _addresses([scratch, descriptors, *(kept or [None, None])])
-        numbers = Numbers(*self.sizes, *self._crew, kernel.scratch_size, *buffers)
-        threads.run(kernel.function, [*numbers, *_addresses(dense), *gradients], self._threads)
-
-
-def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        scratch = allocate((self._crew[0] * kernel.scratch_size,), torch.float32)
+        buffers = addresses([scratch, descriptors, *(kept or [None, None])])
+        numbers = Numbers(*self._sizes, *self._crew, kernel.scratch_size, *buffers)
+        threads.run(kernel.function, [*numbers, *addresses(dense), *gradients], self._threads)
