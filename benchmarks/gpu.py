@@ -25,7 +25,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from attn_vlad.ops.kernels import planner, tuning
+from attn_vlad.ops.kernels import planner
+from attn_vlad.ops.kernels.gpu import tuning
 
 from .checking import check_same
 from .layers import baselines

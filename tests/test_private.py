@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -68,6 +69,17 @@ def test_the_openmp_is_the_one_that_torch_configures():
         assert private.openmp().omp_get_max_threads() == before + 3
     finally:
         torch.set_num_threads(before)
+
+
+def test_all_batch_norms_share_a_class():
+    kinds = [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm]
+    assert all(issubclass(kind, private.BatchNorm) for kind in kinds)
+    assert not issubclass(nn.InstanceNorm2d, private.BatchNorm)
+
+
+def test_a_repeated_child_is_listed_twice():
+    shared = nn.ReLU()
+    assert private.all_children(nn.Sequential(shared, shared)) == [("0", shared), ("1", shared)]
 
 
 def test_no_other_file_reaches_into_torch():

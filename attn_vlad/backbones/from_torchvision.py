@@ -12,6 +12,7 @@ from torchvision.models.maxvit import MaxVitBlock
 from torchvision.models.vision_transformer import Encoder
 from torchvision.ops.misc import ConvNormActivation
 
+from ..ops import private
 from .base import (
     HEAD_OUTPUTS,
     IMAGENET_MEAN,
@@ -129,7 +130,7 @@ class TorchvisionBackbone(Backbone):
         """The parameters of each block, in the order they run. A lone layer is a block, with the norm that follows."""
         blocks = [list[nn.Parameter]()]
         for part in _each_block(self.network):
-            if isinstance(part, nn.modules.batchnorm._BatchNorm | nn.LayerNorm | nn.GroupNorm):
+            if isinstance(part, private.BatchNorm | nn.LayerNorm | nn.GroupNorm):
                 blocks[-1] += part.parameters()
             elif parameters := list(part.parameters()):
                 blocks.append(parameters)
@@ -224,7 +225,7 @@ def _trunk(network: Any, last: str, features: str | int | None) -> nn.Module:
 def _up_to(stages: nn.Module, path: str) -> nn.Sequential:
     """The stages as far as the one named by `path`, such as "layer3" or "features.28"."""
     name, _, rest = path.partition(".")
-    children = list(stages._modules.items()) if isinstance(stages, nn.Sequential) else []
+    children = private.all_children(stages) if isinstance(stages, nn.Sequential) else []
     names = [key for key, _ in children]
     if name not in names:
         raise ValueError(f"expected features to name one of the stages {names}, got {name!r}")

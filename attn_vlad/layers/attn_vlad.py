@@ -59,9 +59,11 @@ class AttnVLAD(VLAD):
         super().__init__(dim, num_clusters, **options)
         check_choice("attention", attention, ("both", "spatial", "channel", None))
         check_choice("spatial_target", spatial_target, ("assignment", "descriptor"))
-        forms: list = (
-            list(non_local) if isinstance(non_local, list | tuple) else [] if non_local is None else [non_local]
-        )
+        forms: list = []
+        if isinstance(non_local, list | tuple):
+            forms = list(non_local)
+        elif non_local is not None:
+            forms = [non_local]
         if len(set(forms)) < len(forms):
             raise ValueError(f"expected each non-local form once, got {forms}")
         self.attention, self.spatial_target = attention, spatial_target
@@ -120,13 +122,13 @@ class AttnVLAD(VLAD):
         roles = super().parameter_roles()
         return roles | {name: "gate" for name in roles if name.startswith(("spatial.", "channel.", "branches."))}
 
-    def _parts(self, given: Descriptors) -> dict[str, Any]:
+    def _parts(self, checked: Descriptors) -> dict[str, Any]:
         parts: dict[str, Any] = {f"{branch.affinity}_projection": branch.projection for branch in self._branches}
         if (spatial := self.spatial) is not None:
             parts["gate_weight"], parts["gate_bias"] = linear_weights(spatial.score, "`spatial.score`")
         if self.channel is not None:
-            with ops.full_precision(given.source):
-                parts["channel_gate"] = self.channel.wide_gate(given, ops.choose_backend(self.backend))
+            with ops.full_precision(checked.source):
+                parts["channel_gate"] = self.channel.wide_gate(checked, ops.choose_backend(self.backend))
         return parts
 
     def _settings(self, channels_first: bool) -> ops.Settings:
@@ -149,11 +151,11 @@ class AttnVLAD(VLAD):
             branch.set_axes(principal_axes(rows, branch.non_local_dim))
 
 
-def _branch_weights(forms: list, given: float | Mapping[str, float] | None) -> dict[str, float]:
-    if not isinstance(given, Mapping):
-        given = {} if given is None else dict.fromkeys(forms, given)
-    for form, weight in given.items():
+def _branch_weights(forms: list, chosen: float | Mapping[str, float] | None) -> dict[str, float]:
+    if not isinstance(chosen, Mapping):
+        chosen = {} if chosen is None else dict.fromkeys(forms, chosen)
+    for form, weight in chosen.items():
         check_choice("each key of non_local_weight", form, forms)
         if not 0 <= weight < math.inf:
             raise ValueError(f"expected a finite non_local_weight of at least 0, got {weight}")
-    return {form: float(given.get(form, _BRANCH_WEIGHTS[form])) for form in forms}
+    return {form: float(chosen.get(form, _BRANCH_WEIGHTS[form])) for form in forms}

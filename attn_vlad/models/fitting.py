@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backbones import evaluating
 from ..layers import Whitening
 from ..layers.inputs import Batches, each_batch, flatten
 from ..layers.vocabulary import MAX_DESCRIPTORS, sample_rows
-from ..ops import full_precision, wide
+from ..ops import full_precision, private, wide
 from .network import Network
 
 Features = Iterable[tuple[Tensor, Tensor | None]]
@@ -22,7 +22,7 @@ def each_local_features(model: Network, batches: Batches) -> Iterator[tuple[Tens
     with evaluating(model):
         for part in model.backbone.modules():
             # A batch norm that has seen no data has only the batch's statistics to go by, as in training.
-            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
+            if isinstance(part, private.BatchNorm) and part.running_var is not None:
                 part.train(bool((part.running_var == 1).all()))
         for batch, batch_mask in each_batch(batches):
             # In small steps, since a caller may hand over all images as one tensor.

@@ -36,8 +36,8 @@ class AggregateFunction(Function):
             if needs_reference(upstream[0]):
                 grads = differentiate(lambda *t: reference.aggregate(Operands(*t), ctx.options), tensors, upstream)
             else:
-                given = [*upstream, None, None][:4]
-                grads = registry.aggregate_backward(Operands(*tensors), ctx.options, [scores, norms], given, needs)
+                d_results = [*upstream, None, None][:4]
+                grads = registry.aggregate_backward(Operands(*tensors), ctx.options, [scores, norms], d_results, needs)
         return None, *grads
 
 
@@ -90,11 +90,11 @@ class SecondMomentFunction(Function):
         with full_precision(columns):
             both = upstream + upstream.mT
             if needs_reference(upstream) or torch.compiler.is_compiling():
-                pull = both @ columns
-                return pull * weights[:, None], (pull * columns).sum(1) / 2
-            pull = product(both, columns)
-            d_weights = (pull * columns).sum(1).div_(2)
-            return pull.mul_(weights[:, None]), d_weights
+                d_columns = both @ columns
+                return d_columns * weights[:, None], (d_columns * columns).sum(1) / 2
+            d_columns = product(both, columns)
+            d_weights = (d_columns * columns).sum(1).div_(2)
+            return d_columns.mul_(weights[:, None]), d_weights
 
 
 def needs_reference(upstream: Tensor) -> bool:
@@ -113,7 +113,7 @@ def differentiate(
     views = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
     wanted = {index: view for index, view in enumerate(views) if view is not None and view.requires_grad}
     pairs = [pair for pair in zip(formula(*views), upstream, strict=False) if pair[0].requires_grad]
-    outputs, given = zip(*pairs, strict=True)
-    grads = torch.autograd.grad(outputs, list(wanted.values()), given, create_graph=True, allow_unused=True)
+    outputs, d_outputs = zip(*pairs, strict=True)
+    grads = torch.autograd.grad(outputs, list(wanted.values()), d_outputs, create_graph=True, allow_unused=True)
     found = dict(zip(wanted, grads, strict=True))
     return [found.get(index) for index in range(len(views))]

@@ -56,7 +56,7 @@ def second_moment(columns: Tensor, weights: Tensor, backend: str) -> Tensor:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, backend: str) -> Tensor:
     """`reference.attend` over the keys that `mask` [B,N] keeps. The fast backends build no [N,N] tensor."""
     # Finite, so that a fully masked sample gives no NaN.
-    key_bias = None if mask is None else (~mask[:, None]).to(keys.dtype) * -1e30
+    key_bias = None if mask is None else torch.where(mask[:, None], 0.0, -1e30).to(keys.dtype)
     if backend == "reference" or keys.numel() == 0:
         return reference.attend(queries, keys, values, key_bias)
     # Flash attention needs one width for all three, and on a GPU a multiple of 8.

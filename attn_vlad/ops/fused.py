@@ -111,7 +111,7 @@ def _backward_piece(
     grads: list[Tensor | None],
 ) -> None:
     """Write one piece's share of each gradient into the views `grads`."""
-    d_sums, d_mass, d_given_scores, d_norms = upstream
+    d_sums, d_mass, d_kept_scores, d_norms = upstream
     d_x, d_weight, d_bias, d_gate_bias, d_channel_gate, d_weights, _ = grads
     assert d_sums is not None
     assert d_mass is not None
@@ -129,11 +129,11 @@ def _backward_piece(
     d_logits = d_scores[:, :choices]
 
     # Through the sums and the softmax.
-    pull = times(d_sums, x.mT).mul_(inverse if stretch is None else inverse * stretch).mul_(kept)
-    radial = pull.sum(1, keepdim=True)
-    pull = pull.addcmul_(kept, d_mass[..., None])
-    d_factor = pull.sum(1, keepdim=True)
-    torch.mul(probabilities, -d_factor, out=d_logits)[:, :clusters].add_(pull)
+    weighted_slopes = times(d_sums, x.mT).mul_(inverse if stretch is None else inverse * stretch).mul_(kept)
+    radial = weighted_slopes.sum(1, keepdim=True)
+    weighted_slopes = weighted_slopes.addcmul_(kept, d_mass[..., None])
+    d_factor = weighted_slopes.sum(1, keepdim=True)
+    torch.mul(probabilities, -d_factor, out=d_logits)[:, :clusters].add_(weighted_slopes)
     if factor is not None:
         d_logits.mul_(factor)
         radial.mul_(factor)
@@ -154,8 +154,8 @@ def _backward_piece(
         torch.mul(d_log_gate[:, 0], 1 - gate / 2, out=d_scores[:, choices])
         if d_gate_bias is not None:
             d_gate_bias.add_(d_scores[:, choices].sum())
-    if d_given_scores is not None:
-        d_scores.add_(d_given_scores)
+    if d_kept_scores is not None:
+        d_scores.add_(d_kept_scores)
 
     # Through the products and the L2, which removes the part of the gradient along the descriptor.
     if d_x is None and d_channel_gate is None:

@@ -64,18 +64,18 @@ def count_backward(x: Tensor, mask: Tensor | None, slope: Tensor, offset: Tensor
     """The gradients of x, `slope` and `offset`. The strips are computed again."""
     d_x, d_slope, d_offset = x.new_empty(x.shape), slope.new_zeros(()), slope.new_zeros(())
     for samples, units, inverse, used in _pieces(x, mask, slope.dtype):
-        pull = torch.zeros_like(units)
+        d_units = torch.zeros_like(units)
         # The pair (i,j) enters the count of i and that of j, so its gradient is the product of these two.
         own, other = torch.stack([upstream[samples], used], 2), torch.stack([used, upstream[samples]], 1)
         for start, stop, likeness in _strips(units, slope, offset):
             d_logits = torch.ops.aten.sigmoid_backward(own[:, start:stop] @ other[..., start:], likeness)
             beyond = d_logits[..., stop - start :]
-            pull[:, start:stop].baddbmm_(d_logits, units[:, start:])
-            pull[:, stop:].baddbmm_(beyond.mT, units[:, start:stop])
+            d_units[:, start:stop].baddbmm_(d_logits, units[:, start:])
+            d_units[:, stop:].baddbmm_(beyond.mT, units[:, start:stop])
             d_offset += (d_logits.sum() + beyond.sum()) / 2
-        radial = (pull * units).sum(2, keepdim=True)
+        radial = (d_units * units).sum(2, keepdim=True)
         d_slope += radial.sum() / 2
-        torch.mul(pull.addcmul_(units, radial, value=-1), slope * inverse, out=d_x[samples])
+        torch.mul(d_units.addcmul_(units, radial, value=-1), slope * inverse, out=d_x[samples])
     return [d_x, d_slope, d_offset]
 
 

@@ -1,10 +1,14 @@
 """All uses of what PyTorch does not promise to keep. `tests/test_private.py` fails when one of them changes."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+"""The only class that all batch norms share: of every rank, lazy, synchronised, and timm's."""
 
 
 def is_transforming() -> bool:
@@ -21,6 +25,11 @@ def is_batched(tensor: Tensor) -> bool:
 def is_recording_ops() -> bool:
     """Whether `make_fx` is tracing. It sees PyTorch's ops alone, and would take a kernel's output for empty memory."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def all_children(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """`named_children` would leave out a module that occurs a second time."""
+    return list(module._modules.items())
 
 
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:

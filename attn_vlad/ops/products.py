@@ -72,7 +72,9 @@ def _each_sample(left: Tensor, right: Tensor, flip: bool, out: Tensor | None) ->
     if out is not None and not flip:
         return torch.stack(results, out=out)
     stacked = results[0][None] if len(results) == 1 else torch.stack(results)
-    return stacked if not flip else stacked.mT if out is None else out.copy_(stacked.mT)
+    if not flip:
+        return stacked
+    return stacked.mT if out is None else out.copy_(stacked.mT)
 
 
 def _linear(rows: Tensor, weight: Tensor) -> Tensor:

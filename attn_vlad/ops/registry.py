@@ -42,7 +42,11 @@ def normalize_backward(residuals: Residuals, eps: float, upstream: Tensor) -> Te
 
 def spread(present: list[Tensor], marks: list[bool]) -> Tensors:
     """An op cannot return None, so it returns only the marked tensors."""
-    return [present[sum(marks[:index])] if mark else None for index, mark in enumerate(marks)]
+    tensors: Tensors = [None] * len(marks)
+    places = [place for place, is_marked in enumerate(marks) if is_marked]
+    for place, tensor in zip(places, present, strict=True):
+        tensors[place] = tensor
+    return tensors
 
 
 def present_only(tensors: Tensors) -> list[Tensor]:

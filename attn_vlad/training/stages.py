@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import Model
-from ..ops import has_bfloat16
+from ..ops import has_bfloat16, private
 from .recipe import Recipe
 
 
@@ -38,7 +38,7 @@ class Stage(nn.Module):
             self.model.backbone.eval()
         elif self.recipe.freeze_batch_norm:
             for part in self.model.backbone.modules():
-                if isinstance(part, nn.modules.batchnorm._BatchNorm):
+                if isinstance(part, private.BatchNorm):
                     part.eval()
         return self
 

@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
-from attn_vlad.ops.kernels import launching, planner, support, tuning
+from attn_vlad.ops.kernels import planner, support
+from attn_vlad.ops.kernels.gpu import launching, tuning
 
 CHIPS = {
     80: tuning.Chip(80, 108, 166_912),

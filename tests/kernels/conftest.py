@@ -9,7 +9,8 @@ import torch
 if sys.platform != "linux":
     pytest.skip("Triton runs on Linux", allow_module_level=True)
 
-from attn_vlad.ops.kernels import launching, planner, support, traced
+from attn_vlad.ops.kernels import planner, support, traced
+from attn_vlad.ops.kernels.gpu import launching
 
 from . import interpreter
 from .examples import GPU

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from attn_vlad.ops.kernels import planner, tuning
+from attn_vlad.ops.kernels import planner
+from attn_vlad.ops.kernels.gpu import tuning
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

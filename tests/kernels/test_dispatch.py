@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attn_vlad as av
 from attn_vlad import ops
-from attn_vlad.ops.kernels import checking, launching, planner, support, variants
+from attn_vlad.ops.kernels import planner, support, variants
+from attn_vlad.ops.kernels.gpu import checking, launching
 
 from ..cases import LAYERS, assert_same, cases, perturb, run
 from .examples import DEVICE, GPU, needs_gpu, numpy_warnings, processors

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attn_vlad as av
-from attn_vlad.ops.kernels import launching, plan
+from attn_vlad.ops.kernels.gpu import launching, plan
 
 from ..cases import LAYERS, assert_same, perturb, run
 from .examples import DEVICE, numpy_warnings, processors

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..operands import Inputs, Settings
-from . import buffers, support, tuning
-from .variants import Formula, Variant, choose_precision, dense_like, is_readable, measure
+from . import support
+from .gpu import tuning
+from .variants import Formula, Variant, choose_precision, dense_like, input_shapes, is_readable, measure
 
 if TYPE_CHECKING:
     from .cpu.plan import Plan as CpuPlan
-    from .plan import Plan
+    from .gpu.plan import Plan
 
 # Photos of any size bring new shapes for ever. A plan takes a fraction of a millisecond to make again.
 _MAX_PLANS = 1024
@@ -68,7 +69,7 @@ def _make_cpu_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...]
     like_x, copies_x = _as_it_will_be_read(inputs.x, settings)
     layout, sizes = measure(like_x, settings.channels_first, aligned_start=False)
     formula = Formula.of(inputs, settings, wanted)
-    _check_inputs(inputs, buffers.input_shapes(formula, sizes.samples, sizes.positions))
+    _check_inputs(inputs, input_shapes(formula, sizes.samples, sizes.positions))
     try:
         from .cpu.plan import Plan
 
@@ -91,7 +92,7 @@ def _make_gpu_route(
     like_x, copies_x = _as_it_will_be_read(x, settings)
     layout, sizes = measure(like_x, settings.channels_first, copies_x or x.data_ptr() % 16 == 0)
     formula = Formula.of(inputs, settings, wanted)
-    _check_inputs(inputs, buffers.input_shapes(formula, sizes.samples, sizes.positions))
+    _check_inputs(inputs, input_shapes(formula, sizes.samples, sizes.positions))
     tiles = tuning.ceil_div(sizes.positions, tuning.tile_positions(formula))
     splits = tuning.splits_per_sample(formula, sizes.samples, tiles, tuning.chip(x.device))
     variant = Variant(formula, layout, choose_precision(x.dtype, allow_tf32), splits > 1, x.device)
@@ -106,7 +107,7 @@ def _make_gpu_route(
             _warn_once(fault)
         return Route(None, refusal=f"cannot use its kernels: {fault}"), not required
 
-    from .plan import Plan
+    from .gpu.plan import Plan
 
     return Route(Plan(variant, sizes, splits, like_x, settings.channels_first), copies_x), variant in _faults
 
@@ -132,7 +133,7 @@ def _check_inputs(inputs: Inputs, shapes: dict[str, tuple[int, ...]]) -> None:
 
 def _find_fault(variant: Variant) -> str | None:
     try:
-        from .checking import find_fault
+        from .gpu.checking import find_fault
     except ImportError as error:
         return f"Triton failed to load ({error})"
     return find_fault(variant)

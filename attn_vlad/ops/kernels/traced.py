@@ -11,8 +11,9 @@ from .. import stages
 from ..autograd import full_precision
 from ..operands import Inputs, Settings, as_positions
 from ..registry import custom_op, present_only, spread
-from . import buffers, support
+from . import support
 from .cpu import buffers as cpu_buffers
+from .gpu import buffers as gpu_buffers
 from .planner import find_route
 from .variants import Formula, dense_like
 
@@ -85,7 +86,7 @@ def _unpack(tensors: list, flags: list, numbers: list) -> tuple[Inputs, Settings
 def _empty_results(inputs: Inputs, settings: Settings, required: bool, wanted: list) -> list[Tensor]:
     """Storage for the descriptors, and for what the backward pass needs."""
     x, formula = as_positions(inputs.x, settings.channels_first), Formula.of(inputs, settings, tuple(wanted))
-    describe = buffers.saved if support.uses_triton(x, required) else cpu_buffers.saved
+    describe = gpu_buffers.saved if support.uses_triton(x, required) else cpu_buffers.saved
     saved = describe(formula, x.shape[0], x.shape[1]).values()
     return [x.new_empty(x.shape[0], formula.size), *(x.new_empty(shape, dtype=dtype) for shape, dtype in saved)]
 

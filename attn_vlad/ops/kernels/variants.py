@@ -1,13 +1,16 @@
 """All that decides which kernels a call compiles. The numbers of samples and positions are not part of it."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ..operands import Inputs, Settings, as_positions, empty_gradient, is_channels_first
 from .support import branch_width
+
+Buffers = dict[str, tuple[tuple[Any, ...], torch.dtype]]
+"""The shape and dtype of tensors, by their names."""
 
 
 class Formula(NamedTuple):
@@ -125,6 +128,25 @@ class Variant(NamedTuple):
     split: bool
     """The batch is too small to fill the chip, so several programs share each sample's sums."""
     device: torch.device
+
+
+def input_shapes(formula: Formula, samples: int, positions: int) -> dict[str, tuple[int, ...]]:
+    """The shape of each input but x that the formula has."""
+    dim = formula.dim
+    shapes = {
+        "mask": (samples, positions),
+        "weights": (samples, positions),
+        "centroids": (formula.clusters, dim),
+        "weight": (formula.choices, dim),
+        "bias": (formula.choices,),
+        "assignments": (samples, positions, formula.clusters),
+        "channel_gate": (samples, dim),
+        "gate_weight": (1, dim),
+        "gate_bias": (1,),
+        "dot_projection": (2 * formula.width, dim),
+        "covariance_projection": (formula.width, dim),
+    }
+    return {name: shape for name, shape in shapes.items() if formula.has(name)}
 
 
 def choose_precision(dtype: torch.dtype, allow_tf32: bool) -> str:

@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from ..buffers import Buffers
-from ..variants import Formula
+from ..variants import Buffers, Formula
 
 CACHE_LINE = 16  # In float32 values. No processor has wider vectors.
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...operands import Inputs
-from ..buffers import input_shapes
-from ..variants import Formula
+from ..variants import Formula, input_shapes
 from .buffers import position_widths, record_shapes, record_size
 from .copying import load
 from .language import INTEGER, POINTER, Count, Value, builder

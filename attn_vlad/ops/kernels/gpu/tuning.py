@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .variants import Formula, Variant
+from ..variants import Formula, Variant
 
 # The most programs that share one sample's sums.
 MAX_SPLITS = 8

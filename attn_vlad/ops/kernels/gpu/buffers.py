@@ -1,14 +1,9 @@
 """The tensors that kernels hand to each other, by the names that the kernels use."""
 
-from typing import Any
-
 import torch
 
+from ..variants import Buffers, Formula
 from .tuning import padded
-from .variants import Formula
-
-Buffers = dict[str, tuple[tuple[Any, ...], torch.dtype]]
-"""Each one's shape and dtype."""
 
 FACTOR_COUNT = 8
 _FLOAT = torch.float32
@@ -102,22 +97,3 @@ def backward(formula: Formula, samples: int, tiles: int, tile_positions: int) ->
         if formula.has("gate_weight"):
             buffers["d_gate_scores"] = (rows, 16), operand
     return buffers
-
-
-def input_shapes(formula: Formula, samples: int, positions: int) -> dict[str, tuple[int, ...]]:
-    """The shape of each input but x that the formula has."""
-    dim = formula.dim
-    shapes = {
-        "mask": (samples, positions),
-        "weights": (samples, positions),
-        "centroids": (formula.clusters, dim),
-        "weight": (formula.choices, dim),
-        "bias": (formula.choices,),
-        "assignments": (samples, positions, formula.clusters),
-        "channel_gate": (samples, dim),
-        "gate_weight": (1, dim),
-        "gate_bias": (1,),
-        "dot_projection": (2 * formula.width, dim),
-        "covariance_projection": (formula.width, dim),
-    }
-    return {name: shape for name, shape in shapes.items() if formula.has(name)}

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..autograd import full_precision
-from ..operands import Inputs
+from ...autograd import full_precision
+from ...operands import Inputs
+from ..variants import Buffers, Sizes, Variant, dense_like, input_shapes
 from . import buffers, tuning
-from .buffers import Buffers
 from .device import assignment, assignment_backward, branches, narrowing, parameter_gradients, scaling, sums
 from .launching import Launch, Workspace, aligned, current_stream
 from .tuning import ceil_div, padded, power_of_2
-from .variants import Sizes, Variant, dense_like
 
 Step = Callable[[Workspace], None]
 
@@ -176,7 +175,7 @@ class Plan:
     def _plan_backward(self) -> Pass:
         formula, samples, tiles = self.formula, self.sizes.samples, self._tiles
         allocated = buffers.backward(formula, samples, tiles, self._tile_positions)
-        for name, shape in buffers.input_shapes(formula, samples, self.sizes.positions).items():
+        for name, shape in input_shapes(formula, samples, self.sizes.positions).items():
             if name in formula.wanted and name not in ("channel_gate", "dot_projection"):
                 allocated[f"d_{name}"] = shape, formula.dtype(name)
         sources = self._weight_sources()

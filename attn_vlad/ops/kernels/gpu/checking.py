@@ -5,11 +5,10 @@ from threading import Thread
 import torch
 from torch import Tensor
 
-from .. import stages
-from ..operands import Inputs, Settings
-from . import buffers
+from ... import stages
+from ...operands import Inputs, Settings
+from ..variants import Formula, Variant, input_shapes, measure
 from .plan import Plan
-from .variants import Formula, Variant, measure
 
 _SAMPLES = 2
 # Whole tiles and a part of one, to which the layout's alignment is added. On a GPU there are enough of them for each
@@ -70,7 +69,7 @@ def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 def _example(formula: Formula, positions: int, generator: torch.Generator) -> Inputs:
     """Inputs on the CPU, with x as [B,N,D], on which rounding does little."""
     dim = formula.dim
-    shapes = buffers.input_shapes(formula, _SAMPLES, positions) | {"x": (_SAMPLES, positions, dim)}
+    shapes = input_shapes(formula, _SAMPLES, positions) | {"x": (_SAMPLES, positions, dim)}
     values = {name: _random(shape, generator) for name, shape in shapes.items()}
     # Positive descriptors and projections keep Z away from zero, where the signed root is steepest.
     values["x"] = (values["x"] + 1) / dim**0.5

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from ...reference import ROOT_KNEE
+from ....reference import ROOT_KNEE
 from .scaling import CORRELATION_FACTOR, DOT_FACTOR, JOINT_FACTOR
 from .tiles import add_product, inside, inverse_length, load_rows, product, store_rows
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...operands import ZERO_NORM
+from ....operands import ZERO_NORM
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # A product's least width. The spatial gate's single row is padded to it.
