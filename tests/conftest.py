@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ if not torch.cuda.is_available():
 from attn_vlad.backbones.base import BACKBONES
 from attn_vlad.layers import POOLS
 from attn_vlad.ops import fused, fused_normalize
+from attn_vlad.ops.kernels import support
 
 from .cases import count_calls
 
@@ -48,6 +50,18 @@ def data_folder():
 def fused_calls(monkeypatch):
     """Counts the calls of the fused PyTorch backend by name."""
     return count_calls(monkeypatch, {"aggregate": fused, "normalize": fused_normalize})
+
+
+@pytest.fixture
+def default_path_calls(monkeypatch):
+    """Counts the calls of this machine's fastest path for a plain layer on the CPU."""
+    if not support.SUITS_CPU:
+        return count_calls(monkeypatch, {"aggregate": fused})
+    from attn_vlad.ops.kernels.cpu.plan import Plan
+
+    counted, forward = Counter(), Plan.forward
+    monkeypatch.setattr(Plan, "forward", lambda *call: counted.update(["forward"]) or forward(*call))
+    return counted
 
 
 @pytest.fixture(scope="session")

@@ -277,7 +277,7 @@ def test_checkpoints_and_hooks_that_change_the_memory_order(passes):
 def test_compile_keeps_the_kernels_for_any_size(passes):
     torch.compiler.reset()
     layer, x = layer_and_maps()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor")
     for index, maps in enumerate([x.requires_grad_(), torch.randn(5, 20, 7, 11, requires_grad=True)]):
         passes.clear()
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):

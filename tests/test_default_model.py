@@ -17,7 +17,7 @@ def walks(data_folder):
     return [av.list_photos([data_folder / "gardens_point" / name])[::10] for name in ("day_right", "night_right")]
 
 
-def test_revisits_are_found_after_a_dark_start_and_outscore_spoilt_frames(walks, tmp_path, fused_calls):
+def test_revisits_are_found_after_a_dark_start_and_outscore_spoilt_frames(walks, tmp_path, default_path_calls):
     day, night = walks
     index = av.Index.create(tmp_path / "index")
     first = index.describe(day[0])
@@ -29,7 +29,7 @@ def test_revisits_are_found_after_a_dark_start_and_outscore_spoilt_frames(walks,
     index.add(day)
     assert index.describe(day[0]).equal(first)
     assert index.info()["vocabulary"] == "the model's own"
-    assert fused_calls["aggregate"]
+    assert default_path_calls.total()
     assert (index.path / storage.CATALOGUE).stat().st_size < 40_000 * len(index) + 100_000
 
     best, second = zip(*index.search(night, 2), strict=True)

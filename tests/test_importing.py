@@ -65,13 +65,13 @@ def same(found, expected, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_its_project_s_pixels_and_descriptors(name, tmp_path, caplog, fused_calls):
+def test_each_format_gives_its_project_s_pixels_and_descriptors(name, tmp_path, caplog, default_path_calls):
     caplog.set_level("INFO", "attn_vlad")
     original, x = save(name, tmp_path / "weights.pth"), torch.randn(2, 3, 70, 90)
     model = av.import_checkpoint(tmp_path / "weights.pth")
     assert f"as {name.split()[0]}'s" in caplog.text
     same(model(x), original.describe(x))
-    assert fused_calls["aggregate"] == 1
+    assert default_path_calls.total() == 1
     exif = Image.Exif()
     exif[274] = 6
     for size in ((1500, 1001), (90, 70)):

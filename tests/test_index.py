@@ -33,18 +33,18 @@ def ids(index):
 
 
 @pytest.mark.parametrize("rerank", [True, False, 2])
-def test_a_photo_finds_itself_through_the_fused_path(index, rerank, fused_calls):
+def test_a_photo_finds_itself_through_the_fast_path(index, rerank, default_path_calls):
     matches = av.Index.open(index.path).search(index.folder / "003.png", k=99, rerank=rerank)
     assert (matches[0].id, matches[0].path) == ("003.png", index.folder / "003.png")
     assert matches[0].score == pytest.approx(1, abs=0.02)
     assert [match.score for match in matches] == sorted((match.score for match in matches), reverse=True)
     assert len(matches) == 8
-    assert fused_calls["aggregate"]
+    assert default_path_calls.total()
 
 
-def test_a_query_is_pooled_once_unless_a_refit_overtakes_it(index, fused_calls):
+def test_a_query_is_pooled_once_unless_a_refit_overtakes_it(index, default_path_calls):
     index.search(frame(3))
-    assert fused_calls["normalize"] == 1
+    assert default_path_calls.total() == 1
 
     def overtaken():
         av.Index.open(index.path).add([frame(seed) for seed in range(20, 40)])

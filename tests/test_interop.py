@@ -17,7 +17,7 @@ from .cases import LAYERS, assert_same, perturb, run
 )
 def test_fullgraph_compile_keeps_the_fused_op_for_any_size(name, compiler, fused_calls):
     torch.compiler.reset()
-    layer = perturb(LAYERS[name](8, 4))
+    layer = perturb(LAYERS[name](8, 4, backend="torch"))
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
     for index, shape in enumerate([(2, 8, 3, 5), (3, 8, 6, 7)]):
         x = torch.randn(shape, requires_grad=True)

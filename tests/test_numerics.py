@@ -28,7 +28,7 @@ def test_low_precision_stays_close_to_float64(name, dtype, real_features):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("backend", ["reference", "torch"])
+@pytest.mark.parametrize("backend", ["reference", "torch", "auto"])
 def test_degenerate_samples_give_finite_half_precision_results(name, backend):
     x, mask = torch.randn(4, 6, 8), torch.ones(4, 6, dtype=torch.bool)
     x[0], x[1, :3], x[2], mask[2] = 0, 0, torch.nan, False
@@ -65,7 +65,7 @@ def test_no_positions_give_zeros(name):
     assert not run(LAYERS[name](8, 4), "torch", torch.randn(2, 0, 8))["output"].any()
 
 
-@pytest.mark.parametrize("backend", ["reference", "torch"])
+@pytest.mark.parametrize("backend", ["reference", "torch", "auto"])
 @pytest.mark.parametrize("eps", [1e-6, 1e-12])
 def test_one_descriptor_and_an_empty_cluster_in_half_precision(backend, eps):
     layer, x = av.NetVLAD(2, 2, bias=False, eps=eps, backend=backend).half(), torch.tensor([[[1.0, 0]]]).half()

@@ -57,10 +57,10 @@ def test_a_training_step_under_autocast_launches_few_kernels(name, most, launche
     assert launches.total() + len(others.names) <= most, others.names
 
 
-def test_auto_takes_the_kernels_on_a_gpu_alone(launches, fused_calls):
+def test_auto_takes_triton_on_a_gpu_alone(launches, default_path_calls):
     av.NetVLAD(8, 2)(torch.randn(1, 3, 8))
     assert not launches
-    assert fused_calls["aggregate"] == 1
+    assert default_path_calls.total() == 1
     assert support.run_on(mock.Mock(is_cuda=True))
 
 
