@@ -77,6 +77,10 @@ def fenced_copy(tensor):
     return None if tensor is None else fenced(tensor.shape, tensor.dtype, tensor.stride()).copy_(tensor)
 
 
+def fenced_buffers():
+    return mock.patch.multiple(plan, allocate=fenced, scratch=lambda size: fenced((size,), torch.float32))
+
+
 def layer_and_maps():
     """The same variant each time, which then compiles once."""
     return perturb(av.AttnVLAD(20, 3, non_local_dim=5)), torch.randn(3, 20, 13, 9)
@@ -106,7 +110,7 @@ def test_kernels_equal_the_reference_and_stay_inside_their_tensors(case, count, 
     with (
         threads(count),
         mock.patch.object(language, "PROCESSOR", processor),
-        mock.patch.object(plan, "allocate", fenced),
+        fenced_buffers(),
     ):
         found = run(layer, "auto", *map(fenced_copy, inputs), x_grad=x_grad, form=call_fenced)
     assert passes == {"forward": 2, "backward": 1}
@@ -124,7 +128,7 @@ def test_every_option_at_once_over_several_tiles(count, processor, passes):
     with (
         threads(count),
         mock.patch.object(language, "PROCESSOR", processor),
-        mock.patch.object(plan, "allocate", fenced),
+        fenced_buffers(),
     ):
         found = run(layer, "auto", x, weights > 0.2, weights)
     assert_same(found, run(layer, "reference", x, weights > 0.2, weights, dtype=torch.float64), 1e-4)
@@ -224,6 +228,13 @@ def test_calls_repeat_bit_for_bit_also_from_several_threads(passes):
     for other in others:
         assert_same(other, first, 0)
     assert passes["backward"] == 9
+
+
+def test_a_call_leaves_nothing_in_the_scratch_memory_that_spoils_the_next():
+    layer, x = layer_and_maps()
+    expected = run(layer, "auto", x)
+    plan.scratch(1).fill_(math.nan)
+    assert_same(run(layer, "auto", x), expected, 0)
 
 
 def test_fewer_threads_than_were_asked_for():

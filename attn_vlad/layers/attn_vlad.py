@@ -122,13 +122,13 @@ class AttnVLAD(VLAD):
         roles = super().parameter_roles()
         return roles | {name: "gate" for name in roles if name.startswith(("spatial.", "channel.", "branches."))}
 
-    def _parts(self, checked: Descriptors) -> dict[str, Any]:
+    def _parts(self, local: Descriptors) -> dict[str, Any]:
         parts: dict[str, Any] = {f"{branch.affinity}_projection": branch.projection for branch in self._branches}
         if (spatial := self.spatial) is not None:
             parts["gate_weight"], parts["gate_bias"] = linear_weights(spatial.score, "`spatial.score`")
         if self.channel is not None:
-            with ops.full_precision(checked.source):
-                parts["channel_gate"] = self.channel.wide_gate(checked, ops.choose_backend(self.backend))
+            with ops.full_precision(local.source):
+                parts["channel_gate"] = self.channel.wide_gate(local, ops.choose_backend(self.backend))
         return parts
 
     def _settings(self, channels_first: bool) -> ops.Settings:

@@ -138,8 +138,8 @@ class VLAD(Pooling):
                 as [B,T]. The other positions may hold anything, NaN included.
             weights: one factor for each position, shaped like `mask`.
         """
-        checked = flatten(x, self.dim, self.layout, mask, weights)
-        return self._ordered(ops.pool(self._inputs(checked), self._settings(checked.channels_first), self.backend))
+        local = flatten(x, self.dim, self.layout, mask, weights)
+        return self._ordered(ops.pool(self._inputs(local), self._settings(local.channels_first), self.backend))
 
     def accumulate(
         self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None, *, state: State | None = None
@@ -156,8 +156,8 @@ class VLAD(Pooling):
             torch.Size([2, 64])
         """
         self._check_streams()
-        checked = flatten(x, self.dim, self.layout, mask, weights)
-        inputs, settings = self._inputs(checked), self._settings(checked.channels_first)
+        local = flatten(x, self.dim, self.layout, mask, weights)
+        inputs, settings = self._inputs(local), self._settings(local.channels_first)
         with ops.full_precision(x):
             new, _ = stages.accumulate(inputs, settings, ops.choose_backend(self.backend))
         if state is None:
@@ -183,16 +183,16 @@ class VLAD(Pooling):
             >>> av.NetVLAD(16, num_clusters=4).explain(torch.randn(2, 16, 7, 7)).assignments.shape
             torch.Size([2, 4, 7, 7])
         """
-        checked = flatten(x, self.dim, self.layout, mask, weights)
-        inputs, settings = self._inputs(checked), self._settings(checked.channels_first)
+        local = flatten(x, self.dim, self.layout, mask, weights)
+        inputs, settings = self._inputs(local), self._settings(local.channels_first)
         with ops.full_precision(x):
             state, (assignments, gate) = stages.accumulate(inputs, settings, ops.choose_backend(self.backend), True)
             correlations = {form: stages.correlation(form, state, inputs) for form, _ in settings.branches}
         assert assignments is not None
         covariance = correlations.pop("covariance", None)
         return Explanation(
-            checked.unflatten(assignments.transpose(1, 2)),
-            None if gate is None else checked.unflatten(gate),
+            local.unflatten(assignments.transpose(1, 2)),
+            None if gate is None else local.unflatten(gate),
             inputs.channel_gate,
             next(iter(correlations.values()), None),
             covariance,
@@ -249,19 +249,19 @@ class VLAD(Pooling):
     def _rows(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The unmasked descriptors [n,D] of one batch, on the layer's device."""
         device = next(self.parameters()).device
-        checked = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
-        gate = self._parts(checked).get("channel_gate")
+        local = flatten(x.to(device), self.dim, self.layout, None if mask is None else mask.to(device))
+        gate = self._parts(local).get("channel_gate")
         if gate is not None:
-            checked = checked._replace(source=checked.x * gate[:, None], channels_first=False)
-        return checked.rows()
+            local = local._replace(source=local.x * gate[:, None], channels_first=False)
+        return local.rows()
 
-    def _inputs(self, checked: Descriptors) -> ops.Inputs:
+    def _inputs(self, local: Descriptors) -> ops.Inputs:
         weight, bias = linear_weights(self.assign, "`assign`")
-        x = checked.source
+        x = local.source
         if x.device != weight.device:
             raise ValueError(f"expected x on {weight.device}, where the layer is, got it on {x.device}")
-        weights = checked.weights if self.burstiness is None else self.burstiness(checked, self.backend)
-        return ops.Inputs(x, checked.mask, weights, self.centroids, weight, bias, **self._parts(checked))
+        weights = local.weights if self.burstiness is None else self.burstiness(local, self.backend)
+        return ops.Inputs(x, local.mask, weights, self.centroids, weight, bias, **self._parts(local))
 
     def _settings(self, channels_first: bool) -> ops.Settings:
         return ops.Settings(self.num_clusters, channels_first, self.normalize_input, eps=self.eps)
@@ -279,7 +279,7 @@ class VLAD(Pooling):
 
     # What AttnVLAD adds.
 
-    def _parts(self, checked: Descriptors) -> dict[str, Any]:
+    def _parts(self, local: Descriptors) -> dict[str, Any]:
         """The further fields of `ops.Inputs`."""
         return {}
 

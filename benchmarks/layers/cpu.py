@@ -36,6 +36,10 @@ SHAPES = [
     Shape(1, 512, 196, 64),
     Shape(1, 512, 49, 64),
     Shape(1, 2048, 49, 64),
+    # No tuning has seen these.
+    Shape(5, 320, 777, 24),
+    Shape(12, 1024, 577, 48, "tokens"),
+    Shape(3, 1280, 100, 32),
 ]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}
 
@@ -48,7 +52,7 @@ class Result(NamedTuple):
     times: dict[str, float]
     """In ms."""
     memory: dict[str, float]
-    """The peak beside input and output, in sizes of the input."""
+    """The peak beside input and output, in sizes of the input. Scratch memory that either side keeps is left out."""
 
 
 def plain_forms(layer: nn.Module, formula: Callable, x: Tensor) -> Iterator[tuple[nn.Module, Form]]:

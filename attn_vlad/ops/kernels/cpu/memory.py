@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import threading
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 _LARGE_BYTES = 4 * 2**20
 _CPU = torch.device("cpu")
+_of_thread = threading.local()
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
@@ -24,6 +26,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | 
         to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + to_next_page, tensor.nbytes - to_next_page, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def scratch(size: int) -> Tensor:
+    """At least `size` float32 values. Each caller's thread keeps its own: fresh pages cost more than a small call."""
+    kept = getattr(_of_thread, "scratch", None)
+    if kept is None or kept.numel() < size:
+        kept = _of_thread.scratch = allocate((size,), torch.float32)
+    return kept
 
 
 def addresses(tensors: Iterable[Tensor | None]) -> list[int]:

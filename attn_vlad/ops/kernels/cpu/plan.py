@@ -14,7 +14,7 @@ from ..variants import Formula, Sizes, dense_like
 from . import language, passes, threads
 from .buffers import saved
 from .language import Function, Processor, Value
-from .memory import addresses, allocate
+from .memory import addresses, allocate, scratch
 from .operands import Numbers, Operands
 
 # Multiply-adds that repay waking a thread.
@@ -38,9 +38,9 @@ def compile_kernel(body: Callable[..., None], formula: Formula, positions_adjace
     def kernel(arguments: Value) -> None:
         operands = Operands(formula, positions_adjacent, arguments)
         crew = threads.Crew(operands.numbers.workers, operands.numbers.team_size)
-        scratch = operands.scratch(crew.thread)
-        body(operands, crew, scratch)
-        sizes.append(scratch.size)
+        arena = operands.scratch(crew.thread)
+        body(operands, crew, arena)
+        sizes.append(arena.size)
 
     with _compiling:
         return Kernel(Function(kernel, 1), *sizes)
@@ -97,7 +97,7 @@ class Plan:
 
     def _run(self, kernel: Kernel, inputs: Inputs, descriptors: Tensor, kept: list, gradients: Iterable[int]) -> None:
         dense = [inputs.x] + [None if tensor is None else tensor.contiguous() for tensor in inputs[1:]]
-        scratch = allocate((self._crew[0] * kernel.scratch_size,), torch.float32)
-        buffers = addresses([scratch, descriptors, *(kept or [None, None])])
+        room = scratch(self._crew[0] * kernel.scratch_size)
+        buffers = addresses([room, descriptors, *(kept or [None, None])])
         numbers = Numbers(*self._sizes, *self._crew, kernel.scratch_size, *buffers)
         threads.run(kernel.function, [*numbers, *addresses(dense), *gradients], self._threads)

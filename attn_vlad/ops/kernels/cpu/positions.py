@@ -11,10 +11,8 @@ from .matrices import Arena, Elements, Matrix, largest, padded, total
 from .operands import Operands, Record, loaded
 from .product import multiply
 
-
-def tile_positions(dim: int) -> int:
-    """A multiple of the product's 6 rows and of the copy's 8, which leaves the tile in the second-level cache."""
-    return 96 if dim <= 1024 else 48
+# A multiple of the product's 6 rows and of the copy's 8. From 192 to 384, the speed is the same.
+TILE = 240
 
 
 def length(elements: Elements) -> Value:
@@ -31,9 +29,9 @@ class Tile:
 
     def __init__(self, operands: Operands, scratch: Arena) -> None:
         formula = operands.formula
-        self.operands, self.formula, self.size = operands, formula, tile_positions(formula.dim)
-        self._descriptors = scratch.matrix(self.size, formula.dim)
-        self.norms, self.gates, self.factors = (scratch.matrix(1, self.size) for _ in range(3))
+        self.operands, self.formula = operands, formula
+        self._descriptors = scratch.matrix(TILE, formula.dim)
+        self.norms, self.gates, self.factors = (scratch.matrix(1, TILE) for _ in range(3))
         if formula.has("gate_weight"):
             self.gate_weight = loaded(scratch, operands.input("gate_weight"))
 
@@ -42,7 +40,7 @@ class Tile:
         descriptors = self._descriptors.part(0, count)
         load(descriptors, operands.x(sample).part(first, count))
         for position in loop(0, count):
-            descriptor, factor = descriptors[position], self.unweighted_factor(sample, first + position)
+            descriptor, factor = descriptors[position], self.mask_factor(sample, first + position)
             if formula.has("mask"):
                 with when(operands.input("mask")[sample, first + position].equals(0)):
                     descriptor[...] = 0.0
@@ -59,7 +57,8 @@ class Tile:
             self.norms[0, position], self.factors[0, position] = norm, factor
         return descriptors
 
-    def unweighted_factor(self, sample: Count, position: Count) -> Value | float:
+    def mask_factor(self, sample: Count, position: Count) -> Value | float:
+        """1 where the position counts, and else 0."""
         return self.operands.input("mask")[sample, position] if self.formula.has("mask") else 1.0
 
 
@@ -76,10 +75,10 @@ class Assignment:
             copy(self.bias, operands.input("bias"))
         for column in loop(formula.choices, padded(formula.choices)):
             self.bias[0, column] = -math.inf
-        self.assignments = scratch.matrix(self.tile.size, formula.choices)
+        self.assignments = scratch.matrix(TILE, formula.choices)
         if formula.has("covariance_projection"):
             self.projection = loaded(scratch, operands.input("covariance_projection").T)
-            self.scaled = scratch.matrix(self.tile.size, formula.width)
+            self.scaled = scratch.matrix(TILE, formula.width)
 
     def add(self, record: Record, sample: Count, first: Count, count: Count, continues: Value) -> None:
         """Unless the tile `continues` the sample, it starts the sums."""
@@ -116,18 +115,18 @@ class AssignmentBackward:
         formula = operands.formula
         self.operands, self.formula, self.gradients = operands, formula, gradients
         self.tile = Tile(operands, scratch)
-        size, dim, choices, width = self.tile.size, formula.dim, formula.choices, formula.width
+        dim, choices, width = formula.dim, formula.choices, formula.width
         self.d_sums, self.d_masses = scratch.matrix(formula.clusters, dim), scratch.matrix(1, choices)
         self.d_masses[...] = 0.0  # The ghosts' stay so.
         self.d_sums_by_channel = scratch.matrix(dim, choices)
-        self.d_logits, self.assignments = scratch.matrix(size, choices), scratch.matrix(size, choices)
-        self.d_gate_logits, self.d_norms = scratch.matrix(1, size), scratch.matrix(1, size)
+        self.d_logits, self.assignments = scratch.matrix(TILE, choices), scratch.matrix(TILE, choices)
+        self.d_gate_logits, self.d_norms = scratch.matrix(1, TILE), scratch.matrix(1, TILE)
         if formula.has("covariance_projection"):
             self.d_covariance = scratch.matrix(width, width)
             """Plus its transpose."""
-            self.d_projections = scratch.matrix(size, width)
+            self.d_projections = scratch.matrix(TILE, width)
         if "x" in formula.wanted:
-            self.d_descriptors = scratch.matrix(size, dim)
+            self.d_descriptors = scratch.matrix(TILE, dim)
             self.weight = loaded(scratch, operands.input("weight"))
             if formula.has("covariance_projection"):
                 self.projection = loaded(scratch, operands.input("covariance_projection"))
@@ -175,7 +174,7 @@ class AssignmentBackward:
 
     def _through_factor(self, sample: Count, first: Count, position: Count, d_factor: Value, row: Matrix) -> None:
         formula, tile, gradients = self.formula, self.tile, self.gradients
-        d_weight = d_factor * tile.unweighted_factor(sample, first + position)
+        d_weight = d_factor * tile.mask_factor(sample, first + position)
         if formula.has("gate_weight"):
             gate = tile.gates[0, position]
             d_weight *= gate

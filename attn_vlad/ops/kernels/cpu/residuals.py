@@ -3,7 +3,7 @@
 from .copying import copy, load
 from .language import Count, Value, Variable, loop, maximum, sqrt, when, where
 from .matrices import Arena, Elements, Matrix, total
-from .operands import Operands, Record, loaded
+from .operands import Operands, Record, readable
 from .positions import length, reciprocal
 
 
@@ -16,7 +16,7 @@ class Residuals:
         formula = operands.formula
         self.operands, self.formula = operands, formula
         if formula.has("centroids"):
-            self.centroids = loaded(scratch, operands.input("centroids"))
+            self.centroids = readable(scratch, operands.input("centroids"))
         self.row = scratch.matrix(1, max(formula.dim, formula.clusters, formula.width))
 
     def of(self, record: Record, cluster: Count) -> Elements:
