@@ -43,7 +43,7 @@ validation:
 nav:
   - Home: index.md
   - Guides: [pooling.md, classifier.md, search.md, loops.md, hloc.md, extending.md]
-  - Layers and models: [method.md, layers.md, pools.md, gpu.md, models.md, custom.md, migrating.md, export.md]
+  - Layers and models: [method.md, layers.md, pools.md, gpu.md, cpu.md, models.md, custom.md, migrating.md, export.md]
   - Training: [training.md, features.md]
   - Photo search: [commands.md, retrieval.md, updating.md, evaluation.md, photos.md]
   - Reference: [api.md, formats.md, benchmarks.md, contributing.md, changelog.md]

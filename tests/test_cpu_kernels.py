@@ -123,8 +123,11 @@ def test_kernels_equal_the_reference_and_stay_inside_their_tensors(case, count, 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("processor", PROCESSORS, ids=["avx2", "avx512"])
 def test_every_option_at_once_over_several_tiles(count, processor, passes):
-    layer = perturb(av.AttnVLAD(41, 17, num_ghosts=2, non_local_dim=9, eps=0.5))
+    layer = perturb(av.AttnVLAD(41, 17, num_ghosts=2, non_local_dim=9, eps=22))
     x, weights = torch.randn(2, 41, 25, 21), torch.rand(2, 25, 21)
+    rows = layer(x, weights > 0.2, weights)[0, : 17 * 41].view(17, 41).norm(dim=1)
+    assert 1 < (rows > 0.999 * rows.max()).sum() < 17, "some rows must be full, and some must fade"
+    passes.clear()
     with (
         threads(count),
         mock.patch.object(language, "PROCESSOR", processor),
