@@ -22,7 +22,7 @@ def from_version_1(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the state as version 2 has them. The numbers followed the order of `model`'s parameters."""
     run = _ADDED_SETTINGS | state["run"]
-    if run["objective"] == "MetricLearning":
+    if run.get("objective") == "MetricLearning":
         run["loss"] = _METRIC_LOSS
     rates: Rates = {}
     for name, parameter in model.named_parameters():
