@@ -104,7 +104,7 @@ def images(scale: int, photos: list[Path], scratch: Path) -> Jobs:
 
 
 def files(scale: int, photos: list[Path], scratch: Path) -> Jobs:
-    names = [f"train/{number % 50}/{number}.jpg" for number in range(5000 * scale)]
+    names = [f"train/{number // 100}/{number % 100}.jpg" for number in range(5000 * scale)]
     for name in [*names, *(f"val/{number}/0.jpg" for number in range(50))]:
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).write_bytes(b"x")

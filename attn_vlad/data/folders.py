@@ -59,8 +59,8 @@ def walk_photos(
     on_error: Callable[[str, OSError], None] = _report,
     on_unsupported: Callable[[str], None] = lambda _: None,
     videos: bool = False,
-) -> Iterator[tuple[str, os.stat_result]]:
-    """Each photo's POSIX path below `root`, and its status. Links are followed, and each folder is read once.
+) -> Iterator[tuple[str, os.DirEntry]]:
+    """Each photo's POSIX path below `root`, and its entry. Links are followed, and each folder is read once.
 
     `on_unsupported` is given the suffix of each photo in a format that cannot be read. With `videos`, those count as
     photos.
@@ -90,10 +90,11 @@ def walk_photos(
                 if entry.is_dir():
                     waiting = linked if entry.is_symlink() else real
                     waiting.append(f"{prefix}{entry.name}/")
-                elif suffix in wanted or entry.is_symlink():
-                    status = entry.stat()  # Raises for a link whose target is gone, perhaps with its drive.
+                else:
+                    if entry.is_symlink():
+                        entry.stat()  # Raises for a link whose target is gone, perhaps with its drive.
                     if suffix in wanted and entry.is_file():
-                        yield prefix + entry.name, status
+                        yield prefix + entry.name, entry
                 if suffix in _OTHER_PHOTOS and suffix not in SUFFIXES and entry.is_file():
                     on_unsupported(suffix)
             except OSError as error:

@@ -117,12 +117,13 @@ def _numbered(files: list[Path], names: list[str], classes: list[str] | None = N
 def _by_folder(root: Path, files: list[Path], classes: list[str] | None = None, depth: int = 0) -> Labelled:
     """The class is the folder `depth` levels below those in `root`."""
     level = len(root.expanduser().parts) + depth
-    if loose := [file for file in files if len(file.parts) <= level + 1]:
+    parts = [file.parts for file in files]
+    if loose := [file for file, own in zip(files, parts, strict=True) if len(own) <= level + 1]:
         raise ValueError(f"expected one folder per class in {loose[0].parent}, got the loose file {loose[0].name}")
-    names = [file.parts[level] for file in files]
+    names = [own[level] for own in parts]
     if classes and (unknown := sorted(set(names) - set(classes))):
         raise ValueError(f"{root} has the class {unknown[0]}, which the training data lacks")
-    used = {file.parts[level - depth] for file in files}
+    used = {own[level - depth] for own in parts}
     report_left_out("folders without photos", [f for f in subfolders(root.expanduser()) if f.name not in used])
     return _numbered(files, names, classes)
 

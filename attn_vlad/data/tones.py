@@ -14,7 +14,7 @@ _LEAST_SPREAD = 0.5
 # The percentage at either end that may be dead or hot pixels.
 _OUTLIERS = 0.5
 _SAMPLE, _FEW_LEVELS = 1 << 18, 16
-_STRIP = 1 << 20
+_STRIP = 1 << 15  # Values that stay in the cache.
 
 
 def to_image(values: np.ndarray, min_is_white: bool = False) -> Image.Image:
@@ -45,8 +45,9 @@ def scene_range(values: np.ndarray) -> tuple[float, float]:
         return 0, 1
     low, high = float(sample.min()), float(sample.max())
     # The two extremes may mark missing or saturated pixels, such as the border of a rectified frame.
-    inner = sample[(sample > low) & (sample < high)]
-    if len(np.unique(inner)) > _FEW_LEVELS:
+    inner = np.sort(sample[(sample > low) & (sample < high)])
+    levels = 1 + np.count_nonzero(np.diff(inner))
+    if levels > _FEW_LEVELS:
         ends = np.percentile(inner, [_OUTLIERS, 100 - _OUTLIERS]).tolist()
         low, high = ends if ends[0] < ends[1] else (low, high)
     white = _white_above(high)
@@ -59,7 +60,14 @@ def _white_above(value: float) -> float:
 
 
 def _scale(values: np.ndarray, black: float, white: float, result: np.ndarray) -> None:
+    def scaled(strip: np.ndarray) -> np.ndarray:
+        # Unlike `clip`, these turn NaN into black.
+        above_black = np.fmax if black < white else np.fmin
+        wide = above_black(strip, black, dtype=np.float64).clip(min(black, white), max(black, white))
+        return ((wide - black) * (255 / (white - black))).round()
+
+    table = scaled(np.arange(1 << 16)).astype(np.uint8) if values.dtype == np.uint16 else None
     rows = max(1, _STRIP // values[0].size)
     for top in range(0, len(values), rows):
-        strip = values[top : top + rows].astype(np.float64).clip(min(black, white), max(black, white))
-        result[top : top + rows] = np.nan_to_num((strip - black) * (255 / (white - black)), copy=False).round()
+        strip = values[top : top + rows]
+        result[top : top + rows] = scaled(strip) if table is None else table.take(strip)

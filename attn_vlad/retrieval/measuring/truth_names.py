@@ -9,12 +9,9 @@ class Names:
     """Looks photos up by the end of their path, with or without the extension."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._by_file, self._by_stem = defaultdict(list), defaultdict(list)
-        for place, name in enumerate(names):
-            *folders, file = path_parts(name)
-            self._by_file[file].append((folders, place))
-            if stem := file.rpartition(".")[0]:
-                self._by_stem[stem].append((folders, place))
+        self._paths = [path_parts(name) for name in names]
+        self._deepest = max(map(len, self._paths), default=0)
+        self._tables: dict[tuple[int, bool], dict[str, list[int]]] = {}
 
     def __contains__(self, name: str) -> bool:
         return bool(self._places(name, True))
@@ -27,9 +24,24 @@ class Names:
         return places[0]
 
     def _places(self, name: str, by_stem: bool) -> list[int]:
-        *wanted, file = path_parts(name)
-        candidates = self._by_file.get(file) or (self._by_stem.get(file, []) if by_stem else [])
-        return [place for folders, place in candidates if not wanted or folders[-len(wanted) :] == wanted]
+        parts = path_parts(name)
+        if len(parts) > self._deepest:
+            return []
+        is_file_name = parts[-1] in self._table(1, without_extension=False)
+        if not is_file_name and not by_stem:
+            return []
+        return self._table(len(parts), without_extension=not is_file_name).get("/".join(parts), [])
+
+    def _table(self, depth: int, without_extension: bool) -> dict[str, list[int]]:
+        """The places by the last `depth` parts of their paths. In frames of videos, thousands share the very last."""
+        if (depth, without_extension) not in self._tables:
+            table = defaultdict(list)
+            for place, parts in enumerate(self._paths):
+                file = parts[-1].rpartition(".")[0] if without_extension else parts[-1]
+                if len(parts) >= depth and (file or not without_extension):
+                    table["/".join([*parts[-depth:-1], file])].append(place)
+            self._tables[depth, without_extension] = table
+        return self._tables[depth, without_extension]
 
 
 def path_parts(name: str) -> list[str]:

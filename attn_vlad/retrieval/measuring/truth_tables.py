@@ -14,6 +14,7 @@ _VERDICTS = {
     **dict.fromkeys(["1", "1.0", "y", "yes", "true", "positive", "match"], True),
     **dict.fromkeys(["0", "0.0", "-1", "n", "no", "false", "negative"], False),
 }
+_DELIMITERS = ",;\t "
 _HINT = "title it query, match, negative, is_match or note, or remove it"
 
 
@@ -94,8 +95,11 @@ def _parse(path: Path, query_names: Names) -> list[_Row]:
                 rows.append(_Row(reader.line_num, cells))
         return rows
 
+    # All delimiters that do not occur give the same rows, so the first stands for them.
+    absent = [delimiter for delimiter in _DELIMITERS if not any(delimiter in line for line in lines)]
+    delimiters = [delimiter for delimiter in _DELIMITERS if delimiter not in absent[1:]]
     try:
-        return max(map(split, ",;\t "), key=lambda rows: sum(cell in query_names for _, row in rows for cell in row))
+        return max(map(split, delimiters), key=lambda rows: sum(cell in query_names for _, row in rows for cell in row))
     except csv.Error as error:
         raise ValueError(f"{path} is not a CSV file: {error}") from error
 

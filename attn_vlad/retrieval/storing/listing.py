@@ -27,8 +27,15 @@ def scan(
         listing.mark_unreachable(name)
         on_error(name, error)
 
+    def walked(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+        for name, entry in walk_photos(folder, keep_entries_below, on_unsupported, videos=True):
+            try:
+                yield name, entry.stat()
+            except OSError as error:
+                keep_entries_below(name, error)
+
     if folder is not None:
-        _insert(listing, walk_photos(folder, keep_entries_below, on_unsupported, videos=True))
+        _insert(listing, walked(folder))
     # Where names ignore case, a renamed file would still answer to its old one.
     unwalked = (name for name in listing.unlisted() if not is_in_folder(name) or not is_listed(name, videos=True))
     _insert(listing, _statuses(folder, unwalked))
