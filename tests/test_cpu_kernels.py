@@ -138,9 +138,20 @@ def test_every_option_at_once_over_several_tiles(count, processor, passes):
     assert passes == {"forward": 2, "backward": 1}
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+def test_tokens_of_whole_vectors_are_used_where_they_lie(normalize, passes):
+    layer = perturb(av.AttnVLAD(32, 16, non_local_dim=16, normalize_input=normalize), 0.05)
+    x, mask = fenced_copy((torch.randn(2, 301, 48) / 4 + 0.125)[:, 1:, 16:]), torch.rand(2, 300) > 0.2
+    x[~mask] = math.nan
+    with fenced_buffers():
+        assert_same(run(layer, "auto", x, mask), run(layer, "reference", x, mask, dtype=torch.float64), 1e-4)
+    assert passes["backward"] == 1
+
+
+@pytest.mark.parametrize("dim", [20, 32])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_narrow_features_and_weights_are_rounded_only_on_their_way_out(dtype, passes):
-    layer, x = perturb(av.NetVLAD(20, 3)).to(dtype), torch.randn(3, 11, 20, dtype=dtype)
+def test_narrow_features_and_weights_are_rounded_only_on_their_way_out(dtype, dim, passes):
+    layer, x = perturb(av.NetVLAD(dim, 3)).to(dtype), torch.randn(3, 11, dim, dtype=dtype)
     layer.assign.float()
     expected = run(layer, "reference", x, dtype=torch.float64)
     assert_same(run(layer, "auto", x), expected, torch.finfo(dtype).eps)

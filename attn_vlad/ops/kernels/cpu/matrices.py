@@ -56,7 +56,8 @@ class _Applied(Elements):
 class Matrix(Elements):
     """A view of memory. `m[i]` is a row as a matrix, `m[i, j]` a number, and `m[...] = formula` fills it.
 
-    Formulas read and write whole vectors, so they are for matrices from an `Arena`, whose rows are `padded`.
+    Formulas read and write whole vectors, so they are for matrices from an `Arena`, whose rows are `padded`, and for
+    those that `has_whole_vectors` admits.
     """
 
     address: Count
@@ -75,6 +76,11 @@ class Matrix(Elements):
     @property
     def strides(self) -> tuple[Count, Count]:
         return (1, self.stride) if self.is_transposed else (self.stride, 1)
+
+    @property
+    def has_whole_vectors(self) -> bool:
+        """Whether formulas can use it although it has no padding."""
+        return not self.is_transposed and self.columns == padded(self.columns)
 
     @property
     def start(self) -> Count:

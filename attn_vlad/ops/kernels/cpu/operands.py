@@ -10,7 +10,7 @@ from ..variants import Formula, input_shapes
 from .buffers import position_widths, record_shapes, record_size
 from .copying import load
 from .language import INTEGER, POINTER, Count, Value, builder
-from .matrices import Arena, Matrix, padded
+from .matrices import Arena, Matrix
 
 
 class Numbers(NamedTuple):
@@ -121,5 +121,5 @@ def loaded(scratch: Arena, source: Matrix) -> Matrix:
 
 def readable(scratch: Arena, source: Matrix) -> Matrix:
     """`source` for element-wise formulas, which is a copy only if it needs widening or padding."""
-    is_ready = source.dtype == torch.float32 and source.columns == padded(source.columns)
+    is_ready = source.dtype == torch.float32 and source.has_whole_vectors
     return source if is_ready else loaded(scratch, source)

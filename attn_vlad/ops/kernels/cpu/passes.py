@@ -6,7 +6,7 @@ from .copying import copy
 from .language import Count, loop, minimum, when, where
 from .matrices import Arena, Matrix, total
 from .operands import Operands, Record
-from .positions import TILE, Assignment, AssignmentBackward
+from .positions import BACKWARD_TILE, FORWARD_TILE, Assignment, AssignmentBackward
 from .residuals import Residuals
 from .threads import Crew
 
@@ -33,8 +33,8 @@ def forward(operands: Operands, crew: Crew, scratch: Arena) -> None:
         with when(is_busy):
             own = Record(formula, where(crew.leads_team, record.sums.start, spare.sums.start))
             own.masses[...] = 0.0
-            for first in loop(first_position, last_position, TILE):
-                count = minimum(last_position - first, TILE)
+            for first in loop(first_position, last_position, FORWARD_TILE):
+                count = minimum(last_position - first, FORWARD_TILE)
                 assignment.add(own, sample, first, count, continues=first > first_position)
         crew.wait_for_team()
         with when(is_busy):
@@ -107,8 +107,8 @@ def _through_samples(operands: Operands, crew: Crew, scratch: Arena, gradients: 
         if formula.has("covariance_projection"):
             covariance.run(record, assignment.d_covariance)
         assignment.start_sample()
-        for first in loop(first_position, last_position, TILE):
-            assignment.run(sample, first, minimum(last_position - first, TILE))
+        for first in loop(first_position, last_position, BACKWARD_TILE):
+            assignment.run(sample, first, minimum(last_position - first, BACKWARD_TILE))
 
 
 def _add_up(target: Matrix, own: Matrix, crew: Crew, scratch_size: Count) -> None:

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from ...operands import ZERO_NORM
 from .copying import copy, load
 from .floats import exp_of_negative, sigmoid
-from .language import Count, Value, loop, sqrt, when, where
+from .language import Count, Value, loop, sqrt, where
 from .matrices import Arena, Elements, Matrix, largest, padded, total
 from .operands import Operands, Record, loaded
 from .product import multiply
 
-# A multiple of the product's 6 rows and of the copy's 8. From 192 to 384, the speed is the same.
-TILE = 240
+# Positions. Multiples of the product's 6 rows and of the copy's 8. The backward pass holds x and its gradient in cache.
+FORWARD_TILE, BACKWARD_TILE = 240, 120
 
 
 def length(elements: Elements) -> Value:
@@ -27,27 +28,30 @@ def reciprocal(norm: Value) -> Value:
 class Tile:
     """The descriptors [count,D] of some positions, and the factors on their assignments."""
 
-    def __init__(self, operands: Operands, scratch: Arena) -> None:
+    def __init__(self, operands: Operands, scratch: Arena, size: int) -> None:
         formula = operands.formula
         self.operands, self.formula = operands, formula
-        self._descriptors = scratch.matrix(TILE, formula.dim)
-        self.norms, self.gates, self.factors = (scratch.matrix(1, TILE) for _ in range(3))
+        self._descriptors = scratch.matrix(size, formula.dim)
+        self.norms, self.gates, self.factors = (scratch.matrix(1, size) for _ in range(3))
         if formula.has("gate_weight"):
             self.gate_weight = loaded(scratch, operands.input("gate_weight"))
 
     def read(self, sample: Count, first: Count, count: Count) -> Matrix:
         formula, operands = self.formula, self.operands
-        descriptors = self._descriptors.part(0, count)
-        load(descriptors, operands.x(sample).part(first, count))
+        descriptors, source = self._descriptors.part(0, count), operands.x(sample).part(first, count)
+        if not source.has_whole_vectors:
+            load(descriptors, source)
+            source = descriptors
         for position in loop(0, count):
             descriptor, factor = descriptors[position], self.mask_factor(sample, first + position)
-            if formula.has("mask"):
-                with when(operands.input("mask")[sample, first + position].equals(0)):
-                    descriptor[...] = 0.0
+            values = source[position]
+            if isinstance(factor, Value):
+                values = values.map(partial(where, factor > 0, otherwise=0.0))
             norm: Value | float = 1.0
             if formula.normalize:
-                norm = length(descriptor)
-                descriptor[...] *= reciprocal(norm)
+                norm = length(values)
+                values *= reciprocal(norm)
+            descriptor[...] = values
             if formula.has("gate_weight"):
                 gate = 2 * sigmoid(total(descriptor * self.gate_weight) + operands.input("gate_bias")[0, 0])
                 self.gates[0, position] = gate
@@ -67,7 +71,7 @@ class Assignment:
 
     def __init__(self, operands: Operands, scratch: Arena) -> None:
         formula = operands.formula
-        self.operands, self.formula, self.tile = operands, formula, Tile(operands, scratch)
+        self.operands, self.formula, self.tile = operands, formula, Tile(operands, scratch, FORWARD_TILE)
         self.weight = loaded(scratch, operands.input("weight").T)
         self.bias = scratch.matrix(1, formula.choices)
         self.bias[...] = 0.0
@@ -75,10 +79,10 @@ class Assignment:
             copy(self.bias, operands.input("bias"))
         for column in loop(formula.choices, padded(formula.choices)):
             self.bias[0, column] = -math.inf
-        self.assignments = scratch.matrix(TILE, formula.choices)
+        self.assignments = scratch.matrix(FORWARD_TILE, formula.choices)
         if formula.has("covariance_projection"):
             self.projection = loaded(scratch, operands.input("covariance_projection").T)
-            self.scaled = scratch.matrix(TILE, formula.width)
+            self.scaled = scratch.matrix(FORWARD_TILE, formula.width)
 
     def add(self, record: Record, sample: Count, first: Count, count: Count, continues: Value) -> None:
         """Unless the tile `continues` the sample, it starts the sums."""
@@ -114,19 +118,19 @@ class AssignmentBackward:
         """`gradients` has a running sum for each parameter that wants one."""
         formula = operands.formula
         self.operands, self.formula, self.gradients = operands, formula, gradients
-        self.tile = Tile(operands, scratch)
-        dim, choices, width = formula.dim, formula.choices, formula.width
+        self.tile = Tile(operands, scratch, BACKWARD_TILE)
+        size, dim, choices, width = BACKWARD_TILE, formula.dim, formula.choices, formula.width
         self.d_sums, self.d_masses = scratch.matrix(formula.clusters, dim), scratch.matrix(1, choices)
         self.d_masses[...] = 0.0  # The ghosts' stay so.
         self.d_sums_by_channel = scratch.matrix(dim, choices)
-        self.d_logits, self.assignments = scratch.matrix(TILE, choices), scratch.matrix(TILE, choices)
-        self.d_gate_logits, self.d_norms = scratch.matrix(1, TILE), scratch.matrix(1, TILE)
+        self.d_logits, self.assignments = scratch.matrix(size, choices), scratch.matrix(size, choices)
+        self.d_gate_logits, self.d_norms = scratch.matrix(1, size), scratch.matrix(1, size)
         if formula.has("covariance_projection"):
             self.d_covariance = scratch.matrix(width, width)
             """Plus its transpose."""
-            self.d_projections = scratch.matrix(TILE, width)
+            self.d_projections = scratch.matrix(size, width)
         if "x" in formula.wanted:
-            self.d_descriptors = scratch.matrix(TILE, dim)
+            self.d_descriptors = scratch.matrix(size, dim)
             self.weight = loaded(scratch, operands.input("weight"))
             if formula.has("covariance_projection"):
                 self.projection = loaded(scratch, operands.input("covariance_projection"))
@@ -151,7 +155,7 @@ class AssignmentBackward:
         if "covariance_projection" in gradients:
             multiply(gradients["covariance_projection"], self.d_projections.part(0, count).T, descriptors, add=True)
         if "x" in self.formula.wanted:
-            copy(self.operands.x_gradient(sample).part(first, count), self._x_gradient(descriptors))
+            self._write_x_gradient(self.operands.x_gradient(sample).part(first, count), descriptors)
 
     def _through_softmax(self, position: Count, probabilities: Matrix) -> Value:
         """The gradient of the position's factor."""
@@ -186,13 +190,14 @@ class AssignmentBackward:
         if "weights" in formula.wanted:
             self.operands.gradient("weights")[sample, first + position] = d_weight
 
-    def _x_gradient(self, descriptors: Matrix) -> Matrix:
+    def _write_x_gradient(self, target: Matrix, descriptors: Matrix) -> None:
         formula, count = self.formula, descriptors.rows
         result = self.d_descriptors.part(0, count)
         multiply(result, self.d_logits.part(0, count), self.weight)
         multiply(result, replace(self.assignments, rows=count, columns=formula.clusters), self.d_sums, add=True)
         if formula.has("covariance_projection"):
             multiply(result, self.d_projections.part(0, count), self.projection, add=True)
+        finished = target if target.has_whole_vectors else result
         for position in loop(0, count):
             descriptor, d_descriptor = descriptors[position], result[position]
             if formula.has("gate_weight"):
@@ -204,5 +209,6 @@ class AssignmentBackward:
                 if formula.has("covariance_projection"):
                     along -= self.d_norms[0, position]
                 d_descriptor = d_descriptor * inverse - descriptor * along
-            result[position] = d_descriptor
-        return result
+            finished[position] = d_descriptor
+        if finished is not target:
+            copy(target, finished)

@@ -82,6 +82,9 @@ class Residuals:
         return reciprocal(vlad_length), reciprocal(sqrt(joint_square))
 
     def _write_row(self, target: Matrix, values: Elements) -> None:
+        if target.has_whole_vectors:
+            target[...] = values
+            return
         row = Matrix(self.row.start, 1, target.columns, 0)
         row[...] = values
         copy(target, row)
