@@ -80,6 +80,8 @@ class Assignment:
         for column in loop(formula.choices, padded(formula.choices)):
             self.bias[0, column] = -math.inf
         self.assignments = scratch.matrix(FORWARD_TILE, formula.choices)
+        self.masses = scratch.matrix(1, formula.choices)
+        """Of one tile. Beside a whole sample's, most of a position's would be rounded away."""
         if formula.has("covariance_projection"):
             self.projection = loaded(scratch, operands.input("covariance_projection").T)
             self.scaled = scratch.matrix(FORWARD_TILE, formula.width)
@@ -96,10 +98,12 @@ class Assignment:
             logits = assignments[position] + self.bias
             assignments[position] = logits - largest(logits)
         assignments[...] = assignments.map(exp_of_negative)
+        self.masses[...] = 0.0
         for position in loop(0, count):
             probabilities[position] = assignments[position] * (1 / total(assignments[position]))
             assignments[position] = probabilities[position] * tile.factors[0, position]
-            record.masses[...] += assignments[position]
+            self.masses[...] += assignments[position]
+        record.masses[...] += self.masses
         multiply(record.sums, assignments.T.part(0, formula.clusters), descriptors, add=continues)
 
         if formula.has("covariance_projection"):
@@ -119,6 +123,9 @@ class AssignmentBackward:
         formula = operands.formula
         self.operands, self.formula, self.gradients = operands, formula, gradients
         self.tile = Tile(operands, scratch, BACKWARD_TILE)
+        summed_singly = [name for name in ("bias", "gate_weight", "gate_bias") if name in gradients]
+        self.tile_gradients = {name: scratch.matrix(*operands.shape(name)) for name in summed_singly}
+        """See `Assignment.masses`."""
         size, dim, choices, width = BACKWARD_TILE, formula.dim, formula.choices, formula.width
         self.d_sums, self.d_masses = scratch.matrix(formula.clusters, dim), scratch.matrix(1, choices)
         self.d_masses[...] = 0.0  # The ghosts' stay so.
@@ -145,11 +152,15 @@ class AssignmentBackward:
         multiply(d_logits, descriptors, self.d_sums_by_channel)
         if self.formula.has("covariance_projection"):
             multiply(self.d_projections, projections, self.d_covariance)
+        for of_tile in self.tile_gradients.values():
+            of_tile[...] = 0.0
         for position in loop(0, count):
             d_factor = self._through_softmax(position, probabilities[position])
             if self.formula.has("covariance_projection"):
                 d_factor += self._through_covariance(position, projections[position])
             self._through_factor(sample, first, position, d_factor, descriptors[position])
+        for name, of_tile in self.tile_gradients.items():
+            gradients[name][...] += of_tile
         if "weight" in gradients:
             multiply(gradients["weight"], d_logits.T, descriptors, add=True)
         if "covariance_projection" in gradients:
@@ -164,7 +175,7 @@ class AssignmentBackward:
         self.assignments[position] = probabilities * self.tile.factors[0, position]
         self.d_logits[position] = (d_assignments - d_factor) * self.assignments[position]
         if "bias" in self.gradients:
-            self.gradients["bias"][...] += self.d_logits[position]
+            self.tile_gradients["bias"][...] += self.d_logits[position]
         return d_factor
 
     def _through_covariance(self, position: Count, projection: Matrix) -> Value:
@@ -177,7 +188,7 @@ class AssignmentBackward:
         return d_scale * norm
 
     def _through_factor(self, sample: Count, first: Count, position: Count, d_factor: Value, row: Matrix) -> None:
-        formula, tile, gradients = self.formula, self.tile, self.gradients
+        formula, tile, gradients = self.formula, self.tile, self.tile_gradients
         d_weight = d_factor * tile.mask_factor(sample, first + position)
         if formula.has("gate_weight"):
             gate = tile.gates[0, position]

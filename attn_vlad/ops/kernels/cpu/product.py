@@ -60,9 +60,6 @@ def _block(result: Matrix, left: Matrix, left_step: Value, right: Matrix, adds: 
     rows, columns = range(result.rows), range(0, result.columns, lanes)
     zero = Value(as_type(0.0, ir.VectorType(FLOAT, lanes)))
     sums = {(row, column): Variable(zero) for row in rows for column in columns}
-    with when(adds):
-        for (row, column), running in sums.items():
-            running.value = result.read(row, column, lanes)
     left_rows = [Matrix(left[row].start, left.columns, 1, left_step) for row in rows]
     for step in loop(0, right.rows):
         vectors = {column: right.read(step, column, lanes) for column in columns}
@@ -70,5 +67,9 @@ def _block(result: Matrix, left: Matrix, left_step: Value, right: Matrix, adds: 
             factor = left_rows[row][step, 0]
             for column in columns:
                 sums[row, column].value += factor * vectors[column]
+    # Last, since a long sum that took its terms one by one would round most of each away.
+    with when(adds):
+        for (row, column), running in sums.items():
+            running.value += result.read(row, column, lanes)
     for (row, column), running in sums.items():
         result.write(row, column, running.value, lanes)
