@@ -1,5 +1,6 @@
 """The kernels as one autograd function."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,12 +42,12 @@ class _Pool(Function):
         descriptors, saved = route.plan.forward(route.readable(Inputs(*tensors)))
         ctx.save_for_backward(*tensors, *saved)
         x = tensors[0]
-        ctx.call = route, settings, request, (x.stride(), x.data_ptr() % 16)
+        ctx.call = route, settings, request, (x.stride(), x.data_ptr() % 16), _kinds([*tensors, *saved])
         return descriptors
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        route, settings, (wanted, required), memory = ctx.call
+        route, settings, (wanted, required), memory, kinds = ctx.call
         tensors = ctx.saved_tensors
         inputs, saved = Inputs(*tensors[:_INPUTS]), tensors[_INPUTS:]
         if needs_reference(upstream):
@@ -55,9 +56,19 @@ class _Pool(Function):
                     lambda *t: [stages.pool(Inputs(*t), settings, "reference")], inputs, [upstream]
                 )
             return None, None, None, *gradients
+        if _kinds(tensors) != kinds:
+            raise RuntimeError(
+                "expected a layer's tensors to keep their dtype, shape and device between the forward and the backward "
+                "pass; was the layer converted or moved, or does a hook on saved tensors not restore them?"
+            )
         # Hooks on saved tensors, such as `save_on_cpu`, may hand x back in another memory order.
         if (inputs.x.stride(), inputs.x.data_ptr() % 16) != memory:
             route = find_route(inputs, settings, wanted, required)
         if route.plan is None:
             return None, None, None, *backward_by_reference(inputs, settings, wanted, upstream)
         return None, None, None, *route.plan.backward(route.readable(inputs), saved, upstream)
+
+
+def _kinds(tensors: Iterable[Tensor | None]) -> list[tuple]:
+    """What a plan takes on trust. With other tensors, its kernels would read and write past their ends."""
+    return [(tensor.dtype, tensor.shape, tensor.get_device()) for tensor in tensors if tensor is not None]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..operands import Inputs, Settings
 from . import support
 from .gpu import tuning
-from .variants import Formula, Variant, choose_precision, dense_like, input_shapes, is_readable, measure
+from .variants import Formula, Sizes, Variant, choose_precision, dense_like, input_shapes, is_readable, measure
 
 if TYPE_CHECKING:
     from .cpu.plan import Plan as CpuPlan
@@ -69,7 +69,7 @@ def _make_cpu_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...]
     like_x, copies_x = _as_it_will_be_read(inputs.x, settings)
     layout, sizes = measure(like_x, settings.channels_first, aligned_start=False)
     formula = Formula.of(inputs, settings, wanted)
-    _check_inputs(inputs, input_shapes(formula, sizes.samples, sizes.positions))
+    _check_inputs(inputs, formula, sizes)
     try:
         from .cpu.plan import Plan
 
@@ -92,7 +92,7 @@ def _make_gpu_route(
     like_x, copies_x = _as_it_will_be_read(x, settings)
     layout, sizes = measure(like_x, settings.channels_first, copies_x or x.data_ptr() % 16 == 0)
     formula = Formula.of(inputs, settings, wanted)
-    _check_inputs(inputs, input_shapes(formula, sizes.samples, sizes.positions))
+    _check_inputs(inputs, formula, sizes)
     tiles = tuning.ceil_div(sizes.positions, tuning.tile_positions(formula))
     splits = tuning.splits_per_sample(formula, sizes.samples, tiles, tuning.chip(x.device))
     variant = Variant(formula, layout, choose_precision(x.dtype, allow_tf32), splits > 1, x.device)
@@ -120,9 +120,11 @@ def _as_it_will_be_read(x: Tensor, settings: Settings) -> tuple[Tensor, bool]:
     return dense_like(like_x, settings.channels_first), True
 
 
-def _check_inputs(inputs: Inputs, shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_inputs(inputs: Inputs, formula: Formula, sizes: Sizes) -> None:
     """A kernel would read past the end of a tensor that is too small, or from another device, without a word."""
-    for name, shape in shapes.items():
+    if formula.choices < formula.clusters:
+        raise ValueError(f"expected a row of weight for each of {formula.clusters} clusters, got {formula.choices}")
+    for name, shape in input_shapes(formula, sizes.samples, sizes.positions).items():
         tensor = getattr(inputs, name)
         if tensor.shape != shape or tensor.device != inputs.x.device:
             raise ValueError(
