@@ -17,6 +17,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -166,6 +167,17 @@ def test_real_features_at_a_sharp_assignment(real_features, passes):
     assert passes["backward"] == 1
 
 
+def test_many_equal_positions_are_not_rounded_away():
+    """As in a plain sky. Their roundings all go one way, and the residual is a small difference of large sums."""
+    torch.manual_seed(1)
+    x = 1 + 0.3 * torch.randn(1, 20_000, 20)
+    layer = av.NetVLAD(20, 3).init_from_data(x[:, :500])
+    x[:, 500:] = x[:, :1]
+    exact = run(layer, "reference", x, dtype=torch.float64)
+    with threads(1):
+        assert (layer(x) - exact["output"]).norm() < 5e-4
+
+
 def run_once(body):
     language.Function(body, 0).run()
 
@@ -290,6 +302,31 @@ def test_any_upstream_gradient(loss, passes):
     assert passes["backward"] == 1
 
 
+def test_an_upstream_gradient_that_a_collective_wraps_is_not_taken_for_zeros():
+    layer, x = layer_and_maps()
+    upstream = torch.randn(len(x), layer.out_features)
+    found = torch.autograd.grad(layer(x), layer.centroids, AsyncCollectiveTensor(upstream))
+    torch.testing.assert_close(found, torch.autograd.grad(layer(x), layer.centroids, upstream))
+
+
+def test_tensors_that_shrink_between_the_passes_are_refused():
+    layer, x = layer_and_maps()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t):
+        hooked = layer(x)
+    converted = layer(x)
+    layer.bfloat16()
+    for descriptors in (hooked, converted):
+        with pytest.raises(RuntimeError, match="keep their dtype"):
+            descriptors.sum().backward()
+
+
+def test_an_assignment_with_fewer_rows_than_clusters_is_refused():
+    layer, x = layer_and_maps()
+    layer.assign = torch.nn.Linear(20, 2)
+    with pytest.raises(ValueError, match="each of 3 clusters, got 2"):
+        layer(x)
+
+
 def test_checkpoints_and_hooks_that_change_the_memory_order(passes):
     layer, x = layer_and_maps()
     expected = run(layer, "reference", x)
@@ -309,6 +346,16 @@ def test_compile_keeps_the_kernels_for_any_size(passes):
             found = torch.autograd.grad(compiled(maps)[:, ::2].sum(), [maps, *layer.parameters()])
         assert passes == {"forward": 1, "backward": 1}
         torch.testing.assert_close(found, torch.autograd.grad(layer(maps)[:, ::2].sum(), [maps, *layer.parameters()]))
+
+
+def test_compile_takes_tied_weights(passes):
+    torch.compiler.reset()
+    layer, x = layer_and_maps()
+    layer.centroids = layer.assign.weight
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    found, expected = (torch.autograd.grad(call(x)[:, ::2].sum(), layer.centroids) for call in (compiled, layer))
+    torch.testing.assert_close(found, expected)
+    assert passes["backward"] == 2
 
 
 def test_a_traced_graph_holds_the_layer(passes):

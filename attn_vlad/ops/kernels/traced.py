@@ -38,7 +38,9 @@ def pool_traced(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...], re
     flags = [int(flag) for flag in flags] + [_FORMS.index(form) for form, _ in settings.branches]
     numbers = [settings.eps] + [weight for _, weight in settings.branches]
     if any(wanted):
-        return _TracedPool.apply(flags, numbers, list(wanted), *inputs)
+        # Dynamo refuses a function that gets one tensor twice, as it would with tied weights.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs[1:]]
+        return _TracedPool.apply(flags, numbers, list(wanted), inputs.x, *views)
     return _forward_op(list(inputs), flags, numbers, list(wanted))[0]
 
 
