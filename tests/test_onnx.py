@@ -13,7 +13,11 @@ from attn_vlad.models import exporting
 from .cases import LAYERS, perturb
 from .photos import frame
 
-EVERY_LAYER = LAYERS | {"gem": lambda dim, _: GeM(dim), "d-major": lambda dim, k: av.AttnVLAD(dim, k, order="d_major")}
+EVERY_LAYER = LAYERS | {
+    "gem": lambda dim, _: GeM(dim),
+    "d-major": lambda dim, k: av.AttnVLAD(dim, k, order="d_major"),
+    "burstiness": lambda dim, k: av.NetVLAD(dim, k, burstiness=True),
+}
 
 
 def check(path, module, *inputs):

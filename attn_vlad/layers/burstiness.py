@@ -21,8 +21,10 @@ class Burstiness(Resettable):
     def forward(self, local: Descriptors, backend: str) -> Tensor:
         """The weights [B,N] in float32 or wider, times any that were given."""
         slope, offset, power = (part.to(ops.wide(local.source.dtype)) for part in (self.slope, self.offset, self.power))
+        # Not `2 * slope`: torch 2.11 cannot export a scalar parameter times a number to ONNX.
+        per_cosine = slope + slope
         with ops.full_precision(local.source):
-            counts = count_neighbours(local.x, local.mask, 2 * slope, offset - 2 * slope, ops.choose_backend(backend))
+            counts = count_neighbours(local.x, local.mask, per_cosine, offset - per_cosine, ops.choose_backend(backend))
             if local.mask is not None:
                 counts = torch.where(local.mask, counts, 1)
             # A zero descriptor is not even like itself.
