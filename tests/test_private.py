@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -43,6 +44,13 @@ def test_transforms_are_noticed(how):
 def test_make_fx_is_noticed():
     assert answers(lambda _: private.is_recording_ops(), make_fx) == [True]
     assert not private.is_recording_ops()
+
+
+def test_a_real_layer_runs_among_fake_tensors():
+    layer, x = attn_vlad.NetVLAD(8, 2), torch.randn(2, 5, 8)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        assert private.is_recording_ops()
+        assert layer(x).shape == (2, 16)
 
 
 def test_both_kinds_of_batched_gradient_are_noticed():

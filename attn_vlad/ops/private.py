@@ -23,8 +23,9 @@ def is_batched(tensor: Tensor) -> bool:
 
 
 def is_recording_ops() -> bool:
-    """Whether `make_fx` is tracing. It sees PyTorch's ops alone, and would take a kernel's output for empty memory."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether `make_fx` is tracing, or new tensors are fake. Either sees PyTorch's ops alone, and not a kernel."""
+    keys, mode_of = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return mode_of(keys.PROXY) is not None or mode_of(keys.FAKE) is not None
 
 
 def all_children(module: torch.nn.Module) -> list[tuple[str, Any]]:

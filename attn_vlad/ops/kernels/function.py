@@ -66,6 +66,9 @@ class _Pool(Function):
             route = find_route(inputs, settings, wanted, required)
         if route.plan is None:
             return None, None, None, *backward_by_reference(inputs, settings, wanted, upstream)
+        # The zeros that `sgn` gives, or a subclass that wraps its data, as a collective's pending result does.
+        if not upstream.data_ptr():
+            upstream = torch.empty(upstream.shape, dtype=upstream.dtype, device=upstream.device).copy_(upstream)
         return None, None, None, *route.plan.backward(route.readable(inputs), saved, upstream)
 
 

@@ -87,10 +87,7 @@ class Plan:
         gradients: list[Tensor | None] = [self.empty_like_x() if self._wanted[0] else None]
         for tensor, is_wanted in zip(inputs[1:], self._wanted[1:], strict=True):
             gradients.append(allocate(tensor.shape, tensor.dtype) if is_wanted and tensor is not None else None)
-        if upstream.data_ptr():
-            upstream = upstream.contiguous()
-        else:  # The zeros that `sgn` gives, or a subclass that wraps its data, as a collective's pending result does.
-            upstream = allocate(self._output_shape, self._dtype).copy_(upstream)
+        upstream = upstream.contiguous()
         self._run(self._backward, inputs, upstream, [tensor.contiguous() for tensor in kept], addresses(gradients))
         return gradients
 
