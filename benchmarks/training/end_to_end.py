@@ -4,7 +4,7 @@
 
 Each head gets the same narrow ResNet-10 with a 6×6 map of 128 channels, and three tuning runs on each set's validation
 data. The rates that are best over both sets then run with three seeds on the test data, as do the default rates of
-AttnVLAD and average pooling. All of it takes about 45 minutes of one core. RESULTS keeps each finished run, so the same
+AttnVLAD and average pooling. All of it takes about 50 minutes of one core. RESULTS keeps each finished run, so the same
 command goes on after a break. Empty it after changing the code.
 """
 
