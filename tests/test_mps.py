@@ -25,6 +25,8 @@ class StandIn(TorchFunctionMode):
         kwargs, name = kwargs or {}, func.__name__
         if func == Tensor.device.__get__:
             return MPS if on_mps(args[0]) else CPU
+        if func == Tensor.is_cpu.__get__:
+            return not on_mps(args[0])
         if name in ("untyped_storage", "_parse_to"):
             return func(*args, **kwargs)
         leaves = tree_leaves((args, kwargs))

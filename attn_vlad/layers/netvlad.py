@@ -97,7 +97,7 @@ class VLAD(Pooling):
         if not 1e-18 <= eps < math.inf:
             raise ValueError(f"expected an eps of at least 1e-18, whose square float32 can hold, got {eps}")
         self.num_clusters, self.num_ghosts = int(num_clusters), int(num_ghosts)
-        self.alpha, self.eps, self.normalize_input = alpha, eps, normalize_input
+        self.alpha, self.eps, self.normalize_input = alpha, eps, bool(normalize_input)
         self.layout, self.order, self.backend = layout, order, backend
         centroids = nn.Parameter(torch.empty(num_clusters, dim)) if self.has_centroids else None
         self.register_parameter("centroids", centroids)
