@@ -44,6 +44,15 @@ def test_shapes_dtypes_and_length(pool, grid, dtype):
         torch.testing.assert_close(expected.norm(dim=1), torch.ones(2))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_with_a_mask(pool, dtype):
+    x = features(2)
+    whole, mask = padded(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = pool(whole.to(dtype), mask)
+    assert torch.cosine_similarity(y.float(), pool(x)).min() > 0.99
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
 @pytest.mark.parametrize("training", [False, True])
 def test_masked_padding_changes_nothing_and_gets_no_gradient(pool, dtype, training):

@@ -97,7 +97,8 @@ def masked_mean(x: Tensor, mask: Tensor | None, backend: str) -> Tensor:
         return total.to(dtype) / max(x.shape[1], 1)
     # A single cluster takes every position whole, and the op skips masked values without a copy of x.
     operands = ops.Operands(x, x.new_zeros(1, x.shape[2], dtype=dtype), mask=mask)
-    result = ops.aggregate(operands, ops.Options(clusters=1, normalize=False), backend)
+    with ops.full_precision(x):
+        result = ops.aggregate(operands, ops.Options(clusters=1, normalize=False), backend)
     return result.sums[:, 0] / result.mass.clamp_min(1)
 
 
