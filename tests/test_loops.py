@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ import attn_vlad as av
 from attn_vlad.retrieval import Summary
 from attn_vlad.retrieval.catalogue import Catalogue
 from attn_vlad.retrieval.describing.encoder import Encoder
-from attn_vlad.retrieval.searching import codes
+from attn_vlad.retrieval.searching import codes, resident
+from attn_vlad.retrieval.searching.matching import Query
 from attn_vlad.retrieval.storing import vocabulary
 
 from .photos import count_backbone_photos, fitted_model, frame, tiny_model, write_photos
@@ -171,6 +173,24 @@ def test_photos_are_read_ahead_for_a_gpu_and_keep_their_order(index):
     assert (len(first), len(pulled)) == (32, 96)
     results = first + [photo for chunk in chunks for photo in chunk]
     assert [photo.patches for photo in results] == [seen[place % 3].patches for place in range(130)]
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_gpu_ranks_as_the_cpu_and_keeps_the_descriptors_that_fit(index, monkeypatch, has_room):
+    queries = index.encode([frame(0)[8:], frame(1, (64, 96))])
+    gpu, index.searcher.gpu = index.searcher.gpu or torch.device("cpu"), None
+    expected = index.search(queries)
+    index.searcher.gpu = gpu
+    index.search(queries)
+    if not has_room:
+        monkeypatch.setattr(resident, "_MAX_BYTES", 1)
+    reads, comparisons = (create_autospec(f, side_effect=f) for f in (Catalogue.descriptors, Query.evidence_together))
+    monkeypatch.setattr(Catalogue, "descriptors", reads)
+    monkeypatch.setattr(Query, "evidence_together", comparisons)
+    for found, wanted in zip(index.search(queries), expected, strict=True):
+        assert ids(found) == ids(wanted)
+        assert [match.score for match in found] == pytest.approx([match.score for match in wanted], abs=1e-5)
+    assert (reads.call_count, comparisons.call_count) == (0 if has_room else 1, 2)
 
 
 def test_counts_and_seeds_may_come_from_numpy(index, tmp_path):

@@ -12,6 +12,7 @@ from attn_vlad.retrieval.searching import codes, matching
 from attn_vlad.retrieval.searching.adaptation import Adaptation
 from attn_vlad.retrieval.searching.vectors import Vectors
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDES = st.integers(1, 9)
 
 
@@ -50,6 +51,18 @@ def test_evidence_equals_its_definition(grids, seed):
             share = sum(abs(shift[a] - shift[b]).max() <= 1 for b in around) / max(1, len(around))
             cosine = max(0, float(query[a] @ other[partner[a]])) * (1 if is_mutual else 0.25)
             assert found[a] == pytest.approx(weight * share * cosine, abs=1e-6)
+
+
+@settings(max_examples=25)
+@given(grids=st.lists(st.tuples(SIDES, SIDES), min_size=2, max_size=4), dim=st.sampled_from([61, 64]))
+def test_candidates_that_are_compared_together_give_the_same_evidence(grids, dim):
+    torch.manual_seed(dim)
+    scene = torch.randn(9, 9, dim)
+    maps = [scene[:h, :w] + 0.6 * torch.randn(h, w, dim) for h, w in grids + grids[1:]]
+    query, *others = (patches.pack_all(features.index_fill(2, torch.tensor(3), 1)[None])[0] for features in maps)
+    expected = matching.Query(matching.prepare(query)).evidence(list(map(matching.prepare, others)))
+    found = matching.Query(matching.prepare_together([query], DEVICE)[0]).evidence_together(others)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_evidence_survives_a_shift_and_a_zoom_but_no_shuffle():

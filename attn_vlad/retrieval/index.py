@@ -62,7 +62,7 @@ class Index:
         self._device, self._full_precision = choose_device(device), full_precision
         self._encoder: Encoder | None = None
         self._loaded_vocabulary: tuple[int, bytes | None] | None = None
-        self.searcher = Searcher(catalogue, self.encoder)
+        self.searcher = Searcher(catalogue, self.encoder, self._device)
         self._writer = Writer(catalogue, self.encoder, after_commit=self.searcher.save_compressed)
         self._busy = threading.RLock()
 

@@ -28,8 +28,7 @@ def retrieval_model(name: str = DEFAULT_MODEL) -> Model:
     return create_model(name, num_clusters=32, attention=None, non_local="softmax", **options).eval()
 
 
-def default_architecture() -> Model:
+def default_architecture(pretrained: bool = True) -> Model:
     """The default model before it gets its vocabulary, which also turns the 192 values onto their principal axes."""
-    return create_model(
-        DEFAULT_MODEL, "netvlad", num_clusters=64, features="value:-1:192", image_size=_DINO_SIZE, burstiness=True
-    ).eval()
+    options: dict = {"num_clusters": 64, "features": "value:-1:192", "image_size": _DINO_SIZE, "burstiness": True}
+    return create_model(DEFAULT_MODEL, "netvlad", pretrained=pretrained, **options).eval()

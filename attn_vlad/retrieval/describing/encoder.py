@@ -138,9 +138,7 @@ class Encoder:
     @torch.no_grad()
     def _encode_batch(self, batch: list[Loaded], keep_features: bool, keep_patches: bool) -> list[Encoded | PhotoError]:
         """The device is waited for only when all its work is queued, and never for a single photo of the batch."""
-        # Decoders give channels last, so this order copies whole rows.
-        pixels = torch.stack([item.pixels.values.permute(1, 2, 0) for item in batch]).to(self.device)
-        features = self._features(pixels.permute(0, 3, 1, 2).contiguous()).contiguous()
+        features = self._features(self._sent(batch)).contiguous()
         on_device = self._describe(features)
         packed = self._pack(features) if keep_patches else [None] * len(batch)
         descriptors = on_device.cpu().numpy()
@@ -156,6 +154,16 @@ class Encoder:
                 fault = "finds nothing in it to describe" if peak == 0 else "gives NaN for it"
                 results.append(PhotoError(f"{item.origin.file if item.origin else 'a frame'}: the model {fault}"))
         return results
+
+    def _sent(self, batch: list[Loaded]) -> Tensor:
+        """The pixels [B,C,H,W] on the device."""
+        first, is_pinned = batch[0].pixels.values, self.device.type == "cuda"
+        # Decoders give channels last, so this order copies whole rows.
+        shape = (len(batch), *first.shape[1:], len(first))
+        pixels = torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=is_pinned)
+        # Not by torch, whose threads would first wait for the readers' cores, and then spin on them.
+        np.stack([item.pixels.values.numpy().transpose(1, 2, 0) for item in batch], out=pixels.numpy())
+        return pixels.to(self.device, non_blocking=is_pinned).permute(0, 3, 1, 2).contiguous()
 
     def _pack(self, features: Tensor) -> Sequence[bytes | None]:
         grids = self.model.patches(features)

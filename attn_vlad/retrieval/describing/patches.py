@@ -1,5 +1,8 @@
 """A photo's local features in two bits per value. They need no vocabulary, so a new one can be fitted from them."""
 
+from collections.abc import Sequence
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ MAX_VALUES = 180_000
 # The best four levels for a unit Gaussian (Lloyd and Max), enlarged so that decoding does not shrink a patch.
 _LEVELS = torch.tensor([-1.51, -0.453, 0.453, 1.51]) / 0.883
 _THRESHOLD = 0.98
+_HEADER = 12  # Bytes.
 _SHIFTS = torch.tensor([0, 2, 4, 6])
 _BYTE_TO_VALUES = _LEVELS[torch.arange(256)[:, None] >> _SHIFTS & 3].numpy()
 
@@ -57,11 +61,32 @@ def standardised(data: bytes) -> Tensor:
     return levels if channel_scale.all() else levels.mul_(channel_scale > 0)
 
 
+def standardised_together(packed: Sequence[bytes], device: torch.device) -> Tensor:
+    """`standardised` [B,h,w,D] for maps of one shape. They go to `device` packed, at a sixteenth of the size."""
+    height, width, dim = shape_of(packed[0])
+    count = height * width
+    data = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8).view(len(packed), -1).to(device)
+    scales_end = _HEADER + 2 * (2 * dim + count)
+    channel_scale = data[:, _HEADER + 2 * dim : _HEADER + 4 * dim].flatten().view(torch.bfloat16).view(-1, 1, 1, dim)
+    levels = _byte_to_values(device)[data[:, scales_end:].int()].flatten(1)[:, : count * dim]
+    return levels.unflatten(1, (height, width, dim)) * (channel_scale > 0)
+
+
+def shape_of(data: bytes) -> tuple[int, ...]:
+    """h, w and D."""
+    return tuple(np.frombuffer(data, "<u4", 3).tolist())
+
+
+@cache
+def _byte_to_values(device: torch.device) -> Tensor:
+    return torch.from_numpy(_BYTE_TO_VALUES).to(device)
+
+
 def _read(data: bytes) -> tuple[Tensor, ...]:
     """The levels [h,w,D], the channels' means [D] and scales [D], and the patches' scales [h·w]."""
-    height, width, dim = np.frombuffer(data, "<u4", 3).tolist()
+    height, width, dim = shape_of(data)
     count = height * width
-    scales = np.frombuffer(data, "<i2", 2 * dim + count, 12)
-    levels = _BYTE_TO_VALUES.take(np.frombuffer(data, np.uint8, offset=12 + scales.nbytes), axis=0)
+    scales = np.frombuffer(data, "<i2", 2 * dim + count, _HEADER)
+    levels = _BYTE_TO_VALUES.take(np.frombuffer(data, np.uint8, offset=_HEADER + scales.nbytes), axis=0)
     grid = torch.from_numpy(levels.ravel()[: count * dim].reshape(height, width, dim))
     return grid, *torch.tensor(scales).view(torch.bfloat16).float().split([dim, dim, count])

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import normalize
@@ -41,6 +42,9 @@ class Adaptation:
         variances = variances.clamp_min(1e-12)
         scales = (variances[-1] / variances[:-1]).pow(0.25).clamp_min(_LEAST_SCALE)
         return cls(centre, axes[:-1] * (1 - scales.square()).sqrt()[:, None])
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.centre.to(device), self._axes.to(device))
 
     def directions(self, queries: Tensor) -> Tensor:
         """For `queries` [n,size], vectors whose product with a centred descriptor, over its length, is the score."""

@@ -1,11 +1,13 @@
 """Comparing photos patch by patch, to re-rank the best candidates and to give scores that a threshold can judge."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...ops import full_precision
 from ...ops.products import product
 from ...ops.reference import reciprocal
 from ..describing import patches
@@ -25,8 +27,16 @@ _LEAST_TRUST = 0.01
 
 def prepare(packed: bytes) -> Tensor:
     """Unit patch vectors [h,w,D]. Standardising each channel within its photo removes much of the lighting."""
-    vectors = patches.standardised(packed)
-    return vectors.mul_(reciprocal(torch.linalg.vector_norm(vectors, dim=2, keepdim=True)))
+    return _to_unit(patches.standardised(packed))
+
+
+def prepare_together(packed: Sequence[bytes], device: torch.device) -> Tensor:
+    """`prepare` [C,h,w,D] on `device`, for photos with one grid."""
+    return _to_unit(patches.standardised_together(packed, device))
+
+
+def _to_unit(vectors: Tensor) -> Tensor:
+    return vectors.mul_(reciprocal(torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)))
 
 
 class Query:
@@ -46,8 +56,7 @@ class Query:
         A patch counts by the cosine of its best match, and by the share of its neighbours whose matches lie beside its
         own. That holds under any smooth change of view, scale and perspective included.
         """
-        height, width = self.grid
-        positions = np.arange(height * width)
+        positions = np.arange(len(self._vectors))
         strength = np.empty((len(candidates), len(positions)), np.float32)
         targets = np.empty((2, len(candidates), len(positions)), np.int16)
         for place, candidate in enumerate(candidates):
@@ -56,8 +65,24 @@ class Query:
             best = cosines[positions, partner]
             strength[place] = np.where(best >= cosines.max(0)[partner], best, _ONE_SIDED * best)
             targets[:, place] = np.divmod(partner, candidate.shape[1])
-        shifts = targets.reshape(2, -1, height, width) - np.indices(self.grid, np.int16)[:, None]
-        return strength.clip(0, 1).reshape(-1, height, width) * _agreeing_neighbours(shifts) * self._weights
+        return self._weighed(strength, targets)
+
+    def evidence_together(self, packed: Sequence[bytes]) -> np.ndarray:
+        """`evidence` for packed candidates, on the query's device. A GPU gets all that have one grid at once."""
+        strength = np.empty((len(packed), len(self._vectors)), np.float32)
+        targets = np.empty((2, *strength.shape), np.int16)
+        places_by_shape = defaultdict(list)
+        for place, data in enumerate(packed):
+            places_by_shape[patches.shape_of(data)].append(place)
+        for (_, columns, _), places in places_by_shape.items():
+            candidates = prepare_together([packed[place] for place in places], self._vectors.device)
+            with full_precision(candidates):
+                cosines = candidates.flatten(1, 2) @ self._vectors.T
+            best, partner = cosines.max(1)
+            is_mutual = best >= cosines.amax(2).gather(1, partner)
+            strength[places] = torch.where(is_mutual, best, _ONE_SIDED * best).cpu().numpy()
+            targets[:, places] = np.divmod(partner.cpu().numpy(), columns)
+        return self._weighed(strength, targets)
 
     def scores(self, cosines: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         """Scores [C] between 0 and 1, from the descriptors' `cosines` [C] and the summed `evidence` [C].
@@ -72,8 +97,14 @@ class Query:
         trust = (self._variety - _BLANK_VARIETY) / (needed - _BLANK_VARIETY)
         return match * trust.clip(_LEAST_TRUST, 1)
 
+    def _weighed(self, strength: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The evidence [C,h,w], from each match's strength [C,h·w] and its row and column [2,C,h·w]."""
+        shifts = targets.reshape(2, -1, *self.grid) - np.indices(self.grid, np.int16)[:, None]
+        return strength.clip(0, 1).reshape(-1, *self.grid) * _agreeing_neighbours(shifts) * self._weights
+
     def _cosines(self, other: Tensor) -> np.ndarray:
-        return product(self._vectors, other.flatten(0, 1).T[None])[0].numpy()
+        with full_precision(other):
+            return product(self._vectors, other.flatten(0, 1).T[None])[0].cpu().numpy()
 
 
 def _agreeing_neighbours(shifts: np.ndarray) -> np.ndarray:

@@ -81,8 +81,10 @@ def path_of(entry: Entry, folder: Path | None) -> Path | None:
 
 
 class Searcher:
-    def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder]) -> None:
+    def __init__(self, catalogue: Catalogue, encoder: Callable[[], Encoder], device: torch.device) -> None:
         self._catalogue, self._encoder = catalogue, encoder
+        self.gpu = device if device.type == "cuda" else None
+        """Where candidates are scored and re-ranked, if not on the CPU."""
         self._vectors: Vectors | None = None
         self._generation = 0
         self._cache = catalogue.path.with_name(storage.COMPRESSED)
@@ -146,7 +148,7 @@ class Searcher:
         if not queries:
             return []
         descriptors = torch.stack([query.descriptor for query in queries])
-        nearest = self.vectors().search(descriptors, max(k, shortlist), self._catalogue, excluded)
+        nearest = self.vectors().search(descriptors, max(k, shortlist), self._catalogue, excluded, self.gpu)
         folder, results = storage.photo_folder(self._catalogue), []
         for query, ranked in zip(queries, nearest, strict=True):
             if shortlist:
@@ -250,7 +252,8 @@ class Searcher:
 
     @torch.no_grad()
     def _rerank(self, packed: bytes, neighbours: Neighbours, shortlist: int) -> Neighbours:
-        query = matching.Query(matching.prepare(packed))
+        gpu = self.gpu
+        query = matching.Query(matching.prepare(packed) if gpu is None else matching.prepare_together([packed], gpu)[0])
         if query.grid == (1, 1) or not neighbours:  # A model such as a combined one has no patches to compare.
             return neighbours
         rows, cosines = zip(*neighbours, strict=True)
@@ -258,6 +261,10 @@ class Searcher:
         evidence = np.zeros(len(rows))
         for start in range(0, min(shortlist, len(rows)), SHORTLIST):
             block = slice(start, min(shortlist, start + SHORTLIST))
-            evidence[block] = query.evidence([self._patches(row) for row in rows[block]]).sum((1, 2))
+            if gpu is None:
+                parts = query.evidence([self._patches(row) for row in rows[block]])
+            else:
+                parts = query.evidence_together([self._catalogue.patches(row) for row in rows[block]])
+            evidence[block] = parts.sum((1, 2))
         scored = zip(rows, query.scores(np.array(cosines), evidence).tolist(), strict=True)
         return sorted(scored, key=lambda pair: -pair[1])

@@ -18,6 +18,7 @@ from .adaptation import SAMPLE_SIZE, Adaptation
 from .codes import Codes, Floats, Signs, Trained, codes_for
 from .faiss_index import FaissIndex
 from .faiss_process import new_index
+from .resident import Resident
 
 # Descriptors that are read at once: few enough to stay in the processor's cache, or enough for a large product.
 _SCORED_BLOCK, _ADDED_BLOCK = 128, 512
@@ -49,6 +50,7 @@ class Vectors:
         self.rows = np.empty(0, np.int64)
         self.unsaved = 0
         self._adapted: tuple[tuple[int, int], Adaptation] | None = None
+        self._resident: Resident | None = None
 
     @classmethod
     def start(cls, source: Source, size: int) -> Self:
@@ -96,9 +98,14 @@ class Vectors:
         return self._adapted[1]
 
     def search(
-        self, queries: Tensor, k: int, source: Source, excluded: Sequence[Set[int]] | None = None
+        self,
+        queries: Tensor,
+        k: int,
+        source: Source,
+        excluded: Sequence[Set[int]] | None = None,
+        gpu: torch.device | None = None,
     ) -> list[Neighbours]:
-        """The `k` nearest rows of each query [n, size], other than its `excluded` ones."""
+        """The `k` nearest rows of each query [n, size], other than its `excluded` ones. A `gpu` does the scoring."""
         if source.count() == 0:
             return [[] for _ in queries]
         adaptation = self.adaptation(source)
@@ -108,9 +115,15 @@ class Vectors:
         # Queries that come together share many candidates, and each is read once.
         rows = sorted({row for candidates in proposed for row in candidates})
         scores = np.empty((len(rows), len(queries)), np.float32)
-        for start in range(0, len(rows), _SCORED_BLOCK):
-            block = slice(start, start + _SCORED_BLOCK)
-            scores[block] = adaptation.scores(directions, source.descriptors(rows[block])).numpy()
+        if gpu is not None and self._resident is None:
+            self._resident = Resident(gpu)
+        step = _SCORED_BLOCK if self._resident is None else Resident.BLOCK
+        for start in range(0, len(rows), step):
+            block = slice(start, start + step)
+            if self._resident is None:
+                scores[block] = adaptation.scores(directions, source.descriptors(rows[block])).numpy()
+            else:
+                scores[block] = self._resident.scores(adaptation, directions, rows[block], source.descriptors).numpy()
         place_of, results = {row: place for place, row in enumerate(rows)}, []
         for candidates, own_scores in zip(proposed, scores.T, strict=True):
             scored = zip(candidates, own_scores[[place_of[row] for row in candidates]].tolist(), strict=True)
