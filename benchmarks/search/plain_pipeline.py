@@ -39,3 +39,14 @@ def hard_vlad(features: Tensor, centres: Tensor) -> Tensor:
     x = normalize(features, dim=2)
     assignments = one_hot((x @ normalize(centres).T).argmax(2), len(centres)).float().mT
     return normalize(normalize(assignments @ x - assignments.sum(2, keepdim=True) * centres, dim=2).flatten(1))
+
+
+def drafted_batch(preprocessing: Preprocessing, files: Sequence[Path]) -> Tensor:
+    """uint8 pixels [n,H,W,3] of JPEGs of one shape, each decoded at the smallest scale that suffices."""
+    images = []
+    for file in files:
+        with Image.open(file) as image:
+            size = preprocessing.size_for(image.height, image.width)[::-1]
+            image.draft("RGB", size)
+            images.append(image.convert("RGB").resize(size))
+    return torch.from_numpy(np.stack(images))
