@@ -101,8 +101,10 @@ class Preprocessing:
     def normalize(self, pixels: Tensor) -> Tensor:
         """Pixels [B,C,...] from 0 to 255, as the float32 tensor that the model takes."""
         shape = (-1, *[1] * (pixels.ndim - 2))
-        mean, std = (torch.tensor(values, device=pixels.device).view(shape) for values in (self.mean, self.std))
-        return torch.addcmul(-mean / std, pixels.float(), 1 / (255 * std))
+        mean, std = torch.tensor(self.mean).view(shape), torch.tensor(self.std).view(shape)
+        # A blocking copy would wait for all that the GPU has queued.
+        shift, scale = (values.to(pixels.device, non_blocking=True) for values in (-mean / std, 1 / (255 * std)))
+        return torch.addcmul(shift, pixels.float(), scale)
 
 
 class Backbone(Recorded):
