@@ -9,13 +9,14 @@ from torch import Tensor
 from ..operands import Inputs, Settings
 from . import support
 from .gpu import tuning
+from .support import Fault
 from .variants import Formula, Sizes, Variant, choose_precision, dense_like, input_shapes, is_readable, measure
 
 if TYPE_CHECKING:
     from .cpu.plan import Plan as CpuPlan
     from .gpu.plan import Plan
 
-# Photos of any size bring new shapes for ever. A plan takes a fraction of a millisecond to make again.
+# Photos of any size bring new shapes for ever. A plan takes under a millisecond to make again.
 _MAX_PLANS = 1024
 
 
@@ -36,7 +37,7 @@ class Route(NamedTuple):
 
 
 _routes: dict[Any, Route] = {}
-_faults: dict[Variant, str | None] = {}
+_faults: dict[Variant, Fault | None] = {}
 _warned: set[str] = set()
 
 
@@ -75,7 +76,7 @@ def _make_cpu_route(inputs: Inputs, settings: Settings, wanted: tuple[bool, ...]
 
         return Route(Plan(formula, layout.first, sizes, like_x, settings.channels_first), copies_x)
     except (ImportError, OSError) as error:  # No llvmlite, or a system that forbids new machine code.
-        _warn_once(f"LLVM failed to load ({error})")
+        _warn_once(Fault("LLVM failed to load", str(error)))
         return Route(None)
 
 
@@ -133,11 +134,11 @@ def _check_inputs(inputs: Inputs, formula: Formula, sizes: Sizes) -> None:
             )
 
 
-def _find_fault(variant: Variant) -> str | None:
+def _find_fault(variant: Variant) -> Fault | None:
     try:
         from .gpu.checking import find_fault
     except ImportError as error:
-        return f"Triton failed to load ({error})"
+        return Fault("Triton failed to load", str(error))
     return find_fault(variant)
 
 
@@ -146,9 +147,7 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _warn_once(fault: str) -> None:
-    # One cause, such as a missing C compiler, fails every variant, each in slightly other words.
-    cause = fault.partition(" by ")[0].partition(":")[0]
-    if cause not in _warned:
-        _warned.add(cause)
+def _warn_once(fault: Fault) -> None:
+    if fault.cause not in _warned:
+        _warned.add(fault.cause)
         warnings.warn(f"attn_vlad takes its slower PyTorch path instead of its kernels: {fault}", stacklevel=2)

@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,17 @@ SUITS_CPU = (
     and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     and torch.backends.openmp.is_available()
 )
+
+
+class Fault(NamedTuple):
+    """Why kernels that suit a call cannot be used."""
+
+    cause: str
+    """The same for all variants that one thing spoils, such as a missing C compiler."""
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({self.detail})"
 
 
 def run_on(x: Tensor) -> bool:

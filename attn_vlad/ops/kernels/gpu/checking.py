@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import stages
 from ...operands import Inputs, Settings
+from ..support import Fault
 from ..variants import Formula, Variant, input_shapes, measure
 from .plan import Plan
 
@@ -18,9 +19,9 @@ _POSITIONS = {"cuda": 10 * 64 + 8, "cpu": 2 * 64 + 8}
 _TOLERANCE = {"descriptors": 0.02, "gradient": 0.08}
 
 
-def find_fault(variant: Variant) -> str | None:
+def find_fault(variant: Variant) -> Fault | None:
     """Why the variant cannot be used, or None."""
-    outcome: list[str | BaseException | None] = []
+    outcome: list[Fault | BaseException | None] = []
 
     def attempt() -> None:
         try:
@@ -36,11 +37,11 @@ def find_fault(variant: Variant) -> str | None:
     if isinstance(result, torch.OutOfMemoryError):
         raise result  # It says nothing about the kernels.
     if isinstance(result, BaseException):
-        return f"they failed to compile or launch ({type(result).__name__}: {str(result).strip()[-300:]})"
+        return Fault("they failed to compile or launch", f"{type(result).__name__}: {str(result).strip()[-300:]}")
     return result
 
 
-def _compare(variant: Variant) -> str | None:
+def _compare(variant: Variant) -> Fault | None:
     formula, generator = variant.formula, torch.Generator().manual_seed(0)
     inputs = _example(formula, _POSITIONS[variant.device.type] + variant.layout.align, generator)
     upstream = _random((_SAMPLES, formula.size), generator).to(formula.dtype())
@@ -58,7 +59,7 @@ def _compare(variant: Variant) -> str | None:
             error, kind = difference / (float(value.norm()) + floor), "gradient"
         if not error <= _TOLERANCE[kind]:
             subject = "output" if name == "descriptors" else f"gradient of {name}"
-            return f"their {subject} differs from the reference by {error:.0%}"
+            return Fault(f"their {subject} differs from the reference", f"by {error:.0%}")
     return None
 
 
