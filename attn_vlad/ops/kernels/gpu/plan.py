@@ -24,7 +24,13 @@ class Pass:
     """Buffers to allocate, and steps to run on them."""
 
     def __init__(self, allocated: Buffers, steps: list[Step], device: torch.device) -> None:
-        self.allocated, self.steps, self.device = allocated, steps, device
+        self.device = device
+        # Each buffer waits for the first step that may use it, so that the GPU starts as early as it can.
+        waiting = dict(allocated)
+        self._stages: list[tuple[list, Step]] = []
+        for step in steps:
+            names = step.tensor_names if isinstance(step, Launch) else list(waiting)
+            self._stages.append(([(name, *waiting.pop(name)) for name in names if name in waiting], step))
         self._blank: Workspace = {
             name: None for step in steps if isinstance(step, Launch) for name in step.tensor_names
         }
@@ -35,12 +41,12 @@ class Pass:
         for name, tensor in named:
             if tensor is not None:
                 workspace[name] = aligned(tensor)
-        for name, (shape, dtype) in self.allocated.items():
-            workspace[name] = torch.empty(shape, dtype=dtype, device=device)
         # Triton launches on the current device, whichever the tensors are on.
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             workspace["stream"] = current_stream(device)
-            for step in self.steps:
+            for new_buffers, step in self._stages:
+                for name, shape, dtype in new_buffers:
+                    workspace[name] = torch.empty(shape, dtype=dtype, device=device)
                 step(workspace)
         return workspace
 
