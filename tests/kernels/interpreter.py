@@ -45,19 +45,20 @@ def check_bounds(monkeypatch):
             extents.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()))
         return launch(self, *arguments, **options)
 
-    def check(pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    def checked_mask(pointers, mask):
+        # The interpreter spreads a comparison of two scalars as integers, which Triton 3.9 then refuses as a mask.
+        mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             assert any(first <= low and high <= last for first, last in extents), "an access outside the tensors"
+        return mask
 
     def checked_load(self, pointers, mask, *rest):
-        check(pointers, mask)
-        return load(self, pointers, mask, *rest)
+        return load(self, pointers, checked_mask(pointers, mask), *rest)
 
     def checked_store(self, pointers, values, mask, *rest):
-        check(pointers, mask)
-        return store(self, pointers, values, mask, *rest)
+        return store(self, pointers, values, checked_mask(pointers, mask), *rest)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_recording)
     monkeypatch.setattr(Builder, "create_masked_load", checked_load)
