@@ -2,24 +2,20 @@
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
-Subclass = TypeVar("Subclass", bound=type)
 
 
 class NotRegisteredError(ValueError):
     """Neither the program nor an installed package has given a class this name."""
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """The subclasses of `base` that have a name. `kind` is a word such as "pool"."""
 
     def __init__(self, kind: str, base: type[T]) -> None:
         self._kind, self._base, self._group = kind, base, f"attn_vlad.{kind}s"
         self._classes: dict[str, type[T]] = {}
 
-    def register(self, name: str) -> Callable[[Subclass], Subclass]:
+    def register[Subclass: type](self, name: str) -> Callable[[Subclass], Subclass]:
         if not isinstance(name, str):
             raise TypeError(f'expected a name, as in @register_{self._kind}("my_{self._kind}"), got {name!r}')
 

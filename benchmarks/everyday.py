@@ -36,7 +36,7 @@ from .growth import command, python
 from .layers.shapes import as_job
 from .timing import Job, interleave, machine, print_table
 
-Jobs = Iterator[tuple[str, Job, Job]]
+type Jobs = Iterator[tuple[str, Job, Job]]
 """A name that says what both sides do, our job, and theirs."""
 
 PLAIN_PREDICTION = """

@@ -26,7 +26,7 @@ from attn_vlad.training import MixedRotations, RotationAndColour
 from .timing import Job, machine, print_table, wall_clock
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-Jobs = Iterator[tuple[str, Job]]
+type Jobs = Iterator[tuple[str, Job]]
 
 
 def python(*arguments: object) -> Job:

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler otherwise logs each start and stop.
 
-Job = Callable[[], object]
+type Job = Callable[[], object]
 
 
 def wall_clock(job: Job) -> float:

@@ -143,12 +143,7 @@ def test_a_video_as_a_query(index, tmp_path):
 
 
 def test_odd_and_broken_videos(index):
-    import cv2
-
-    # An older OpenCV cannot open a name that is not valid Unicode, so that video would be named and skipped.
-    takes_bytes = tuple(map(int, cv2.__version__.split(".")[:2])) >= (4, 12)
-    name = os.fsdecode(b"caf\xe9 %d.AVI") if takes_bytes else "café %d.AVI"
-    odd = (index.folder / "walk.avi").rename(index.folder / name)
+    odd = (index.folder / "walk.avi").rename(index.folder / os.fsdecode(b"caf\xe9 %d.AVI"))
     (index.folder / "broken.mp4").write_text("no")
     (index.folder / "cut.avi").write_bytes((content := odd.read_bytes())[: len(content) * 3 // 4])
     summary = index.update(fps=2)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from ..layers.inputs import check_choice, check_count
 from ..layers.recorded import Recorded
 from ..ops import products
-from ..registry import Registry, Subclass
+from ..registry import Registry
 
-ImageSize = int | tuple[int, int] | list[int]
+type ImageSize = int | tuple[int, int] | list[int]
 Resampling = Literal[
     "fast", "pillow_bilinear", "torch_bilinear", "torch_bilinear_aliased", "torch_bicubic", "opencv_area"
 ]
@@ -262,7 +262,7 @@ class Backbone(Recorded):
 BACKBONES = Registry("backbone", Backbone)
 
 
-def register_backbone(name: str) -> Callable[[Subclass], Subclass]:
+def register_backbone[Subclass: type](name: str) -> Callable[[Subclass], Subclass]:
     """A decorator that gives a `Backbone` subclass the name that models are built, saved and loaded by.
 
     If its constructor has the argument `pretrained`, it gets that of `create_model`, and False when a model is loaded.

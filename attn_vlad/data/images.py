@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,7 @@ from ..extras import MissingExtraError, require
 from ..files import PathLike
 from .decoders import HEIF_SUFFIXES, RAW_SUFFIXES, Decoded, Request, decoded, in_memory, turned
 
-T = TypeVar("T")
-
-Photo = PathLike | Image.Image | np.ndarray | Tensor
+type Photo = PathLike | Image.Image | np.ndarray | Tensor
 """A file, a PIL image, a uint8 array [H,W,3] (RGB), [H,W,4] or [H,W], or a uint8 tensor [3,H,W]."""
 
 SUFFIXES = frozenset([
@@ -82,7 +80,7 @@ def read_image(path: Path, preprocessing: Preprocessing) -> tuple[Image.Image, t
     return _read(path, preprocessing, True, lambda image, size: (image, size))
 
 
-def _read(
+def _read[T](
     path: Path, preprocessing: Preprocessing, may_reduce: bool, finish: Callable[[Image.Image, tuple[int, int]], T]
 ) -> T:
     """`finish` gets the upright RGB image and its full size, while their memory is still accounted for."""

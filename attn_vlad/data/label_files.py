@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from ..extras import require
 from .layouts import KAGGLE
 
-Labels = dict[str, str]
+type Labels = dict[str, str]
 """From a photo's name without its extension to its class."""
 
 _DEVKIT = "ILSVRC2012_devkit_t12/data"

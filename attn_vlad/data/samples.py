@@ -16,7 +16,7 @@ from .images import PhotoError, load_pixels, read_image
 from .labelled import Labelled
 from .videos import read_frames
 
-Item = tuple[Tensor, Tensor | None]
+type Item = tuple[Tensor, Tensor | None]
 """One input without its batch axis, and its frame mask [T] if it is a clip."""
 
 _PLACE_COLOUR = 0.4

@@ -146,14 +146,9 @@ def _decode(
 @contextmanager
 def _opened(cv2: Any, path: Path, threads: int = 1) -> Iterator[Any]:
     name = str(path.absolute())
-    # As text, a name that is not valid Unicode crashes OpenCV. Older releases refuse it as bytes.
+    # As text, a name that is not valid Unicode crashes OpenCV.
     is_text = name.encode(errors="replace").decode() == name
-    try:
-        video = cv2.VideoCapture(
-            name if is_text else os.fsencode(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads]
-        )
-    except cv2.error:
-        raise PhotoError(f"{path}: OpenCV cannot open a file of this name") from None
+    video = cv2.VideoCapture(name if is_text else os.fsencode(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads])
     try:
         video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # Not every release of OpenCV turns a phone's video by default.
         yield video

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops import as_positions, wide
 
 Layout = Literal["auto", "channels_first", "channels_last"]
-Batches = Tensor | Iterable[Tensor | Sequence[Tensor | None]]
+type Batches = Tensor | Iterable[Tensor | Sequence[Tensor | None]]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..registry import Registry, Subclass
+from ..registry import Registry
 from .fittable import Fittable
 from .inputs import Batches, Layout, check_count, each_batch, flatten, reads_channels_first
 from .recorded import accepts
 from .vocabulary import MAX_DESCRIPTORS, sample_rows
 from .weights import plain_name
 
-Role = Literal["vocabulary", "gate", "weights"]
+type Role = Literal["vocabulary", "gate", "weights"]
 """What training makes of a pool's parameter. A "vocabulary" learns at the pool's rate, and a "gate" at the gates' lower
 one; neither decays. Ordinary "weights" learn at the pool's rate, and their matrices decay."""
 
@@ -158,7 +158,7 @@ class Pooling(Fittable):
 POOLS = Registry("pool", Pooling)
 
 
-def register_pool(name: str) -> Callable[[Subclass], Subclass]:
+def register_pool[Subclass: type](name: str) -> Callable[[Subclass], Subclass]:
     """A decorator that gives a `Pooling` subclass the name that models are built, saved and loaded by.
 
     Examples:

@@ -9,7 +9,7 @@ from ..layers import POOLS, Pooling
 from ..layers.inputs import check_count
 from .model import Model
 
-PoolSource = str | type[Pooling] | Pooling
+type PoolSource = str | type[Pooling] | Pooling
 
 
 def create_model(

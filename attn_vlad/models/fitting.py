@@ -12,7 +12,7 @@ from ..layers.vocabulary import MAX_DESCRIPTORS, sample_rows
 from ..ops import full_precision, private, wide
 from .network import Network
 
-Features = Iterable[tuple[Tensor, Tensor | None]]
+type Features = Iterable[tuple[Tensor, Tensor | None]]
 """Results of `local_features`."""
 
 

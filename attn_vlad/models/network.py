@@ -14,7 +14,7 @@ from ..ops.reference import unit
 from . import frames
 from .parts import Head, Reduction
 
-ModelRole = Role | Literal["backbone", "whitening", "head"]
+type ModelRole = Role | Literal["backbone", "whitening", "head"]
 
 
 class Network(nn.Module):

@@ -34,9 +34,9 @@ from .storing.summary import Progress, Summary, Tally
 from .storing.vocabulary import SETTLED
 from .storing.writer import Writer
 
-Device = str | torch.device | None
-Photos = Input | Iterable[Input]
-Reference = Id | Path | Match
+type Device = str | torch.device | None
+type Photos = Input | Iterable[Input]
+type Reference = Id | Path | Match
 """An indexed photo."""
 # Frames of an iterator that are held at once.
 _STREAM_CHUNK = 64

@@ -14,7 +14,7 @@ from ..backbones.from_torchvision import TorchvisionBackbone
 from ..models import Model
 from .recipe import Recipe
 
-Rates = dict[str, tuple[float, float]]
+type Rates = dict[str, tuple[float, float]]
 """The peak learning rate and the weight decay of each parameter that trains, by its name in the model."""
 
 _WARM_UP = 0.05

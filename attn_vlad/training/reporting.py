@@ -3,14 +3,11 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
 from ..extras import require
-
-T = TypeVar("T")
 
 
 class Reporter:
@@ -25,7 +22,7 @@ class Reporter:
 
             self._writer = SummaryWriter(str(folder / "logs"))
 
-    def track(self, items: Iterable[T], total: int, label: str) -> Iterable[T]:
+    def track[T](self, items: Iterable[T], total: int, label: str) -> Iterable[T]:
         if self._writer is None or not self._console.is_terminal:
             return items
         return track(items, label, total, console=self._console, transient=True)

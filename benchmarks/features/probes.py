@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-Split = tuple[Tensor, Tensor]
+type Split = tuple[Tensor, Tensor]
 """Descriptors [n,size] and labels [n]."""
 
 

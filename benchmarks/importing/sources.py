@@ -29,7 +29,7 @@ _SIGNS = {
 }
 _NORMALIZE = transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)
 
-Size = tuple[int, int]
+type Size = tuple[int, int]
 
 
 class Release(NamedTuple):

@@ -43,7 +43,7 @@ SHAPES = [
 ]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}
 
-Form = Callable[[Tensor], Tensor]
+type Form = Callable[[Tensor], Tensor]
 
 
 class Result(NamedTuple):

@@ -23,7 +23,7 @@ from .plain_pipeline import BACKBONE, hard_vlad
 from .tasks import Task
 
 SHORTLIST = 20
-Rankings = list[list[int]]
+type Rankings = list[list[int]]
 """For each query, places in the database, best first."""
 
 

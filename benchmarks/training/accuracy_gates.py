@@ -35,9 +35,9 @@ HEADS: dict[str, dict] = {
     "covariance": {"pool": "attn_vlad", "attention": None, "non_local": "covariance"},
     "AttnVLAD": {"pool": "attn_vlad"},
 }
-Source = Callable[[int, int], Image.Image]
+type Source = Callable[[int, int], Image.Image]
 """From a class and a side to an image of that class."""
-Compose = Callable[[int, Source, Source, random.Random], Image.Image]
+type Compose = Callable[[int, Source, Source, random.Random], Image.Image]
 
 
 def small_in_clutter(label: int, thing: Source, clutter: Source, dice: random.Random) -> Image.Image:

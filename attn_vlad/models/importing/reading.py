@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...extras import require
 
-Tensors = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 
 # Training files keep their recalls as NumPy values, under the names of NumPy 1 or 2.
 _NUMPY_VALUES: list[Any] = [

@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-Id = str | int
+type Id = str | int
 
 
 class Entry(NamedTuple):

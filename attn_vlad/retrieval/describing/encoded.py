@@ -40,4 +40,4 @@ class Encoded:
     """Set by `Index.encode`, so that an index with another model can refuse it."""
 
 
-Input = Photo | VideoFrame | Encoded
+type Input = Photo | VideoFrame | Encoded

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,9 +22,6 @@ from . import patches
 from .default_model import SHARPNESS
 from .encoded import Encoded, Input
 from .loading import CHUNK, Loaded, chunks, load_chunks
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Of one batch. Some imported models take photos at their full size.
 _BATCH_VALUES = 32 * 3 * 512 * 512
@@ -173,7 +170,7 @@ class Encoder:
             rows = 1
         return features.unflatten(1, (rows, -1))
 
-    def _by_shape(
+    def _by_shape[T, R](
         self, function: Callable[[list[T]], Iterable[R]], items: Sequence[T], tensor: Callable[[T], Any] = lambda x: x
     ) -> list[R]:
         """`function` on batches of items whose `tensor` has one shape, with the results in the items' order."""

@@ -5,16 +5,14 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...backbones import Preprocessing
 from ...data.images import PhotoError, Pixels, load_pixels
 from ...data.videos import VideoFrame, is_video
 from .encoded import Encoded, Input, Origin
-
-T = TypeVar("T")
 
 # Photos that are described, and then committed, together.
 CHUNK = 32
@@ -26,13 +24,11 @@ class Loaded(NamedTuple):
     digest: bytes | None
 
 
-Result = Loaded | Encoded | PhotoError
+type Result = Loaded | Encoded | PhotoError
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
+    return map(list, batched(items, size))
 
 
 def file_digest(path: Path) -> bytes:

@@ -16,7 +16,7 @@ from ...files import PathLike
 MAX_SAMPLES = 2000
 _LEGEND = 25
 
-Labels = Sequence[Any] | np.ndarray | Tensor
+type Labels = Sequence[Any] | np.ndarray | Tensor
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ...data.places import utm_position
 from . import truth_arrays
 from .truth_tables import read_table
 
-Positives = list[np.ndarray]
+type Positives = list[np.ndarray]
 """For each query, the places of its right answers in the list of indexed photos."""
 
 METRES = 25

@@ -20,7 +20,7 @@ from ..searching.searcher import Filters, Match
 from ..storing.summary import Progress, Tally
 from .hloc_names import Names, Photo
 
-Described = tuple[str, tuple[int, int], Tensor]
+type Described = tuple[str, tuple[int, int], Tensor]
 """A name, a width and a height, and a descriptor."""
 
 

@@ -24,7 +24,7 @@ _SCORED_BLOCK, _ADDED_BLOCK = 128, 512
 # What a stored cache calls the weights of each form.
 _WEIGHTS = {Signs: "thresholds", Trained: "projection"}
 
-Neighbours = list[tuple[int, float]]
+type Neighbours = list[tuple[int, float]]
 """Rows and cosines, best first."""
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..catalogue import Catalogue, Entry, Id, Known, Status
 
-Place = tuple[Id | None, str | None, float | None]
+type Place = tuple[Id | None, str | None, float | None]
 
 
 class Arrival(NamedTuple):

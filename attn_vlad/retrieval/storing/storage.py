@@ -25,7 +25,7 @@ from ..describing.default_model import DEFAULT_MODEL, retrieval_model
 
 CATALOGUE, NETWORK, LOCK, COMPRESSED = "catalogue.sqlite", "network", "attn_vlad.lock", "search.cache"
 
-ModelSource = Model | PathLike | None
+type ModelSource = Model | PathLike | None
 
 
 def open_catalogue(path: Path) -> Catalogue:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ...data.folders import report_skipped
 
-Progress = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 """Called with the photos done and their total."""
 
 

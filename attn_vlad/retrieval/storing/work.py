@@ -14,7 +14,7 @@ from ..describing.loading import file_digest
 from .naming import Arrival, is_known
 from .summary import Summary
 
-Arrivals = Iterable[tuple[Arrival, Input]]
+type Arrivals = Iterable[tuple[Arrival, Input]]
 
 
 class Video:

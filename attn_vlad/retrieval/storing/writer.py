@@ -15,7 +15,7 @@ from .summary import Summary, Tally
 from .vocabulary import Fitter
 from .work import Arrivals, Work
 
-Chunk = list[tuple[Arrival, Encoded | PhotoError]]
+type Chunk = list[tuple[Arrival, Encoded | PhotoError]]
 
 
 class Writer:

@@ -90,7 +90,7 @@ class Value:
 
 
 Number = Value | int | float
-Count = Value | int
+type Count = Value | int
 
 
 class Variable:
