@@ -279,3 +279,13 @@ def test_whether_a_model_needs_fitting_is_saved(pool, state, released, tmp_path)
     assert loaded.needs_fitting == (state == "new" or (released and state == "declared fitted"))
     assert loaded.head.needs_fitting == (state != "fitted")
     assert loaded.class_names == (None if released else model.class_names)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_pool_s_annotations_may_name_what_is_not_defined_yet():
+    class Distilled(av.NetVLAD):
+        def __init__(self, dim: int, teacher: Distilled | None = None, **options):  # noqa: F821
+            super().__init__(dim, **options)
+
+    pool = small(Distilled, num_clusters=3).pool
+    assert (pool.num_clusters, pool.arguments["teacher"]) == (3, None)

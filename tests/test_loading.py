@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import attn_vlad as av
-from attn_vlad.data.samples import Clips, Images, WholePhotos
+from attn_vlad.data.samples import Clips, Features, Images, WholePhotos
 from attn_vlad.data.splits import Labelled
 from attn_vlad.training import Classification, Recipe, batches, evaluate, train
 from attn_vlad.training.batches import Loader, create_accelerator
@@ -166,19 +166,34 @@ def test_a_reading_that_another_has_replaced_does_not_go_on_with_the_others_batc
         next(first)
 
 
-FORKSERVER = """
-import multiprocessing, torch
+UNGUARDED_SCRIPT = """
+import torch
 from attn_vlad.data.samples import Features
 from attn_vlad.training.batches import Loader, create_accelerator
-multiprocessing.set_start_method("forkserver")
-loader = Loader(Features(torch.arange(600.0)[:, None], None, torch.zeros(600)), create_accelerator(), 1)
+class Mine(Features):
+    def load(self, index, augment):
+        assert torch.utils.data.get_worker_info() or index == 0
+        return super().load(index, augment)
+loader = Loader(Mine(torch.arange(600.0)[:, None], None, torch.zeros(600)), create_accelerator(), 1)
 loader.workers.count = 1
 print(sum(int(batch.x.sum()) for batch in loader.in_order(2)))
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no forkserver")
-def test_workers_start_by_forkserver_for_an_epoch_of_many_batches():
-    root = Path(__file__).parents[1]
-    result = subprocess.run([sys.executable, "-c", FORKSERVER], cwd=root, capture_output=True, text=True)
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a script needs its guard")
+def test_workers_do_not_run_the_user_s_script_again(tmp_path):
+    (script := tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert result.stdout.split() == [str(sum(range(600)))], result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+def test_workers_that_are_spawned_read_an_epoch_of_many_batches(monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "spawn")
+    loader = Loader(Features(torch.arange(600.0)[:, None], None, torch.zeros(600)), create_accelerator(), 1)
+    loader.workers.count, others = 1, set(multiprocessing.active_children())
+    assert sum(int(batch.x.sum()) for batch in loader.in_order(2)) == sum(range(600))
+    (worker,) = set(multiprocessing.active_children()) - others
+    assert isinstance(worker, multiprocessing.get_context("spawn").Process)
+    loader.workers.stop()

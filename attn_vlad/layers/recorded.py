@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import attrgetter
@@ -82,12 +83,21 @@ def accepts(kind: type, name: str) -> bool:
     return False
 
 
+def _signature(constructor: Callable[..., None]) -> inspect.Signature:
+    """Without evaluating annotations, which may name the class itself or an import for type checkers only."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(constructor)
+    from annotationlib import Format
+
+    return inspect.signature(constructor, annotation_format=Format.STRING)
+
+
 def _signatures(kind: type) -> Iterator[Any]:
-    return (inspect.signature(vars(base)["__init__"]).parameters for base in kind.__mro__ if "__init__" in vars(base))
+    return (_signature(vars(base)["__init__"]).parameters for base in kind.__mro__ if "__init__" in vars(base))
 
 
 def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(constructor)
+    signature = _signature(constructor)
 
     @functools.wraps(constructor)
     def record(self: Recorded, /, *positional: Any, **named: Any) -> None:

@@ -55,7 +55,7 @@ def covering_batches(labels: Tensor, size: int, generator: torch.Generator, most
     random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
     neighbourhood, covered = _Neighbourhood(labels), np.zeros(len(labels), bool)
     batches: list[list[np.ndarray]] = [[]]
-    for anchor in random.permutation(len(labels)):
+    for anchor in random.permutation(len(labels)).tolist():
         if covered[anchor]:
             continue
         matching, unsure = neighbourhood.around(anchor)

@@ -1,5 +1,7 @@
 """The processes that read and augment samples. They last for a whole run, and serve all of its data sets."""
 
+import multiprocessing
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +59,7 @@ class Workers:
                 persistent_workers=self.count > 0,
                 pin_memory=self._pin,
                 generator=torch.Generator(),
+                multiprocessing_context=_start_method() if self.count > 0 else None,
             )
         for share in self._loader:
             yield share
@@ -66,6 +69,12 @@ class Workers:
     def stop(self) -> None:
         """DataLoader ends its workers when the last reference to it goes."""
         self._loader = None
+
+
+def _start_method() -> str:
+    """Linux's default is a fork server. Its workers would each run the user's script again, and copy the samples."""
+    method = multiprocessing.get_start_method()
+    return "fork" if method == "forkserver" and sys.platform == "linux" else method
 
 
 class _Reader(Dataset):
