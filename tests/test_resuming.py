@@ -43,6 +43,13 @@ def test_a_stored_run_refuses_another_setting(stored, setting, tmp_path):
         tiny_run(stored_model(), shutil.copytree(stored, tmp_path / "run"), **setting)
 
 
+def test_a_next_vlad_run_keeps_the_head_rate_that_it_began_with(tmp_path):
+    interrupted(1, tiny_vit("next_vlad"), tmp_path, head_lr=1e-2)
+    tiny_run(model := tiny_vit("next_vlad"), tmp_path)
+    progress = load_checkpoint(tmp_path / "checkpoint.safetensors", model).progress
+    assert (progress.epoch, progress.rates["head.weight"][0]) == (3, 1e-2)
+
+
 def test_a_retrieval_run_keeps_its_loss_and_version_1_had_the_library_s(tmp_path):
     with safe_open(STORED[0] / "checkpoint.safetensors", "pt") as file:
         state = json.loads(file.metadata()["state"])

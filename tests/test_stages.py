@@ -177,6 +177,8 @@ def test_each_registered_pool_is_fitted_trained_and_saved(pool, tmp_path):
         ("test_convnext", "avg", True, (1e-5, 1e-2, 1e-2)),
         ("test_resnet", "netvlad", False, (2e-3, 1e-3, 5e-2)),
         ("test_resnet", "avg", False, (2e-3, 1e-3, 1e-2)),
+        ("test_resnet", "next_vlad", True, (1e-4, 1e-2, 1e-3)),
+        ("test_resnet", "next_vlad", False, (2e-3, 1e-3, 1e-3)),
     ],
 )
 def test_the_default_rates_are_those_in_the_docs(name, pool, pretrained, expected):

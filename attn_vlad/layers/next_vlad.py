@@ -32,6 +32,8 @@ class NeXtVLAD(Pooling):
         torch.Size([2, 128])
     """
 
+    ends_in_batch_norm = True
+
     def __init__(
         self,
         dim: int,

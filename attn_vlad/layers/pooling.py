@@ -48,6 +48,8 @@ class Pooling(Fittable):
     """`forward` has a keyword `class_token`, which is [B,D], or None where the backbone has none."""
     gives_unit_vectors: ClassVar[bool] = False
     """Otherwise a model scales the output to unit length to make a descriptor of it."""
+    ends_in_batch_norm: ClassVar[bool] = False
+    """Each value of the output is then about 1 in size, so a classifier's head trains at a lower rate."""
     pools_frames_apart: ClassVar[bool] = False
     """A model pools each frame of a clip alone, and averages the results."""
     classifier_dim: ClassVar[int | None] = None

@@ -37,6 +37,9 @@ def with_default_rates(recipe: Recipe, model: Model, stored: dict[str, Any]) -> 
     else:
         # The values of a long unit vector are small, so its head needs larger weights.
         rates = {"backbone_lr": 2e-3, "pool_lr": 1e-3, "head_lr": 5e-2 if model.pool.gives_unit_vectors else 1e-2}
+    if model.pool.ends_in_batch_norm:
+        # Thousands of values of size 1 add up to large steps in the logits.
+        rates["head_lr"] = 1e-3
     left_open = {name: stored.get(name, rate) for name, rate in rates.items() if getattr(recipe, name) is None}
     return replace(recipe, **left_open)
 

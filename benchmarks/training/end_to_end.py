@@ -37,7 +37,7 @@ OWN_CHANGE = {
     OURS: {"gate_lr": 3e-2},
     "NetVLAD": {"head_lr": 1.5e-2},
     "covariance pooling": {"head_lr": 2e-3},
-    "NeXtVLAD": {"head_lr": 1e-3},
+    "NeXtVLAD": {"head_lr": 1e-2},
     "SALAD": {"head_lr": 1.5e-2},
 }
 CANDIDATES = {name: [{}, FASTER_BACKBONE, FASTER_BACKBONE | change] for name, change in OWN_CHANGE.items()}
