@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import os
 import runpy
 import shutil
 import subprocess
@@ -262,6 +263,15 @@ def test_a_missing_extra_gives_its_command(cli, monkeypatch, model_folder):
     write_photos(Path("photos"), [0])
     assert 'pip install ".[retrieval]"' in cli(["index", "photos", "-o", "index", "--model", str(model_folder)], 1).err
     assert not Path("index").exists()
+
+
+@indexed
+def test_an_empty_video_ends_in_our_line_alone():
+    Path("empty.mp4").touch()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENCV_")}
+    command = [sys.executable, "-m", "attn_vlad", "search", "index", "empty.mp4"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout + result.stderr == "error: empty.mp4: no frame of it can be decoded\n"
 
 
 def test_help_does_not_load_torch():

@@ -26,6 +26,11 @@ def test_the_figures_equal_those_of_all_pairs(labels, offset):
     assert found.correlation == pytest.approx(np.corrcoef(distances, pdist(inputs.flatten(1)))[0, 1], abs=1e-3)
 
 
+@pytest.mark.filterwarnings("error")
+def test_two_descriptors_have_a_distance_and_no_correlation():
+    assert av.diagnose(torch.tensor([[0.0], [2.0]]), ["a", "b"], torch.eye(2)) == diagnostics.Diagnostics(None, 2, None)
+
+
 def test_a_large_set_is_sampled_with_its_labels_and_inputs(monkeypatch):
     monkeypatch.setattr(diagnostics, "MAX_SAMPLES", 20)
     labels = torch.arange(500) % 2

@@ -76,7 +76,7 @@ def weights(output):
 
 def test_a_classifier_learns_logs_and_indexes_photos(classes, tmp_path):
     result = python(*command("imagenet", classes, tmp_path, "--frozen-epochs 6 --head-lr 0.02"))
-    assert "top-1 94.12, top-5 100, skipped 1" in result.stdout  # 16 of 17.
+    assert "top-1 94.12, top-5 100, unreadable files skipped: 1" in result.stdout  # 16 of 17.
     assert result.stderr.count("broken.png") == 1
     assert len(EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("top-1")) == 8
     assert "training: 28 samples of 3 classes (0, 1, 2)" in result.stderr
@@ -126,7 +126,8 @@ def test_retrieval_on_places(tmp_path):
 
 def test_ucf101_from_its_videos(data_folder, tmp_path):
     result = python(*command("ucf101", data_folder / "ucf101", tmp_path, "--frames 3 --epochs 1"))
-    assert "skipped 0" in result.stdout
+    assert result.stdout.startswith("top-1 ")
+    assert "skipped" not in result.stdout + result.stderr
     assert av.load_model(tmp_path / "model")(torch.randn(1, 3, 5, 32, 32)).shape == (1, 9)
 
 
@@ -165,7 +166,7 @@ def test_a_named_recipe_gives_defaults_and_evaluation_alone_repeats_its_metrics(
     assert (run["epochs"], run["accumulate"], run["frozen_epochs"], run["backbone_lr"]) == (2, 4, 0, 4e-3)
     assert (run["sample shape"], run["augmentation"]["rand_augment"]) == ([3, 32, 64], 9)
     evaluated = run_here(*common, "--evaluate", tmp_path / "run/model", "-o", tmp_path / "unused")
-    assert evaluated.split(", skipped")[0] == trained.split(", skipped")[0]
+    assert evaluated.strip() == trained.split(", model in")[0]
     assert not (tmp_path / "unused").exists()
     for name in "102":
         write_photos(tmp_path / "other" / f"class {name}", range(5))
@@ -232,7 +233,9 @@ def test_the_multi_scale_example(classes, tmp_path, run_here):
 
 def test_the_isa_example(data_folder, tmp_path, run_here):
     options = "--patches 500 --frames 14 --image-size 44 --num-clusters 4 --frozen-epochs 1"
-    assert "skipped 0" in run_here("train_isa", "--data", data_folder / "ucf101", "-o", tmp_path, *options.split())
+    printed = run_here("train_isa", "--data", data_folder / "ucf101", "-o", tmp_path, *options.split())
+    assert "top-1 " in printed
+    assert "skipped" not in printed
     assert av.load_model(tmp_path / "model")(torch.rand(1, 3, 20, 30, 40)).shape == (1, 9)
 
 

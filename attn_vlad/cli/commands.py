@@ -360,11 +360,14 @@ def export(
 
 
 def _set_up() -> None:
-    """Set this process's limit on photo sizes."""
+    """Set this process's limit on photo sizes, and silence the decoders."""
     import warnings
 
     from PIL import Image
 
+    from ..data.videos import silence_decoder
+
+    silence_decoder()
     Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.filterwarnings("ignore", module="PIL")
 

@@ -41,6 +41,12 @@ def check_fps(fps: float | None) -> None:
         raise ValueError(f"expected fps above 0 and at most 1000, got {fps}")
 
 
+def silence_decoder() -> None:
+    """Keep FFmpeg's and OpenCV's own words on a broken file off the terminal. Call it before OpenCV loads."""
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # FFmpeg's AV_LOG_QUIET.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
+
+
 def video_frames(path: PathLike, fps: float = DEFAULT_FPS) -> Iterator[VideoFrame]:
     """The first frame of each 1/`fps` seconds, by the video's own clock, as it is decoded. None is repeated.
 

@@ -16,6 +16,7 @@ from torchvision import models as torchvision_models
 from ..backbones import Backbone, ImageSize
 from ..data.labelled import LOG
 from ..data.samples import Samples
+from ..data.videos import silence_decoder
 from ..extras import MissingExtraError
 from ..layers import Pooling, list_pools
 from ..layers.attn_vlad import DEFAULT_BRANCHES
@@ -93,6 +94,7 @@ def run(options: argparse.ArgumentParser, job: Callable[[argparse.Namespace], di
     logging.basicConfig(format="%(message)s")
     logging.getLogger("attn_vlad").setLevel(logging.INFO)
     LOG.disabled = os.environ.get("RANK", "0") != "0"  # Every process reads the data set; one reports it.
+    silence_decoder()
     settings = _chosen(arguments, [field.name for field in fields(Recipe)])
     if arguments.pretrained is False:
         settings = _FROM_SCRATCH | settings
@@ -103,7 +105,9 @@ def run(options: argparse.ArgumentParser, job: Callable[[argparse.Namespace], di
     except (OSError, ValueError, FloatingPointError, MissingExtraError) as error:
         sys.exit(f"error: {error}")
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        results = [f"{name} {value:.4g}" for name, value in metrics.items()]
+        results = [f"{name} {value:.4g}" for name, value in metrics.items() if name != "skipped"]
+        if skipped := metrics.get("skipped"):
+            results.append(f"unreadable files skipped: {skipped}")
         if arguments.evaluate is None and (arguments.output / MODEL).is_dir():
             results.append(f"model in {arguments.output / MODEL}")
         print(*results, sep=", ")

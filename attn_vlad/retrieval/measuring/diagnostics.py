@@ -28,7 +28,7 @@ class Diagnostics:
     between: float | None
     """That between descriptors of different classes."""
     correlation: float | None
-    """Pearson's, between the pairwise distances of the descriptors and those of the inputs."""
+    """Pearson's, between the pairwise distances of the descriptors and those of the inputs, if both vary."""
 
 
 def diagnose(
@@ -53,6 +53,8 @@ def diagnose(
     if len(inputs) != len(descriptors):
         raise ValueError(f"expected an input for each of {len(descriptors)} descriptors, got {len(inputs)}")
     original = _distances(_rows(inputs, chosen))[first, second]
+    if len(distances) < 2:  # One pair has no spread to correlate.
+        return Diagnostics(within, between, None)
     correlation = torch.corrcoef(torch.stack([distances, original]))[0, 1]
     return Diagnostics(within, between, None if correlation.isnan() else float(correlation))
 
