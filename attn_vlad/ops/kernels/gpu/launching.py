@@ -34,6 +34,7 @@ class Launch:
         self.tensor_names = [sources.get(name, name) for name in kernel.arg_names if name not in values]
         self.values = tuple(values[name] for name in kernel.arg_names[len(self.tensor_names) :])
         self.options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+        self.options["enable_fp_fusion"] = True  # Left open, Triton 3.9 warns, and 3.10 turns it off.
         self._tensors = itemgetter(*self.tensor_names)
         self._kept: Callable[..., None] | None = None
 
