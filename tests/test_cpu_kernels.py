@@ -34,7 +34,7 @@ from attn_vlad.ops.kernels.cpu.matrices import Matrix
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # LLVM splits or joins vectors to suit this processor, so the code for either kind runs here.
-PROCESSORS = [language.PROCESSOR._replace(lanes=8, registers=16), language.PROCESSOR._replace(lanes=16, registers=32)]
+PROCESSORS = [language.PROCESSOR._replace(lanes=8, registers=16, multiplies_bfloat16=False), language.PROCESSOR._replace(lanes=16, registers=32)]
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +234,7 @@ def test_exponentials_are_within_two_roundings(ours, exact, last):
 def test_the_product_keeps_its_sums_in_registers(name, processor, register, monkeypatch):
     monkeypatch.setattr(language, "PROCESSOR", PROCESSORS[processor])
     target = language.PROCESSOR._replace(name=name, features="")
-    module, machine = language.optimise(product._compiled(language.PROCESSOR).source, target)
+    module, machine = language.optimise(product._compiled(language.PROCESSOR, False).source, target)
     assembly = machine.emit_assembly(module)
     loop = max(assembly.split(".LBB"), key=lambda block: block.count("vfmadd"))
     assert len(re.findall(rf"vfmadd.*%{register}", loop)) == 6 * target.registers // 8

@@ -4,7 +4,8 @@ from ...reference import ROOT_KNEE
 from .copying import load
 from .language import Value, loop, sqrt, when
 from .matrices import Arena, Matrix, total
-from .operands import Operands, Record, loaded
+from .operands import Operands, Record
+from .packing import Packer
 from .positions import length, reciprocal
 from .product import multiply
 
@@ -21,12 +22,13 @@ class Dot:
 
     def __init__(self, operands: Operands, scratch: Arena) -> None:
         projection, width = operands.input("dot_projection"), operands.formula.width
-        self.to_theta, self.to_phi = (loaded(scratch, projection.part(first, width).T) for first in (0, width))
+        self.packer = Packer(operands, scratch)
+        self.to_theta, self.to_phi = (self.packer.right(projection.part(first, width).T) for first in (0, width))
         self.phi_by_channel = scratch.matrix(width, operands.formula.clusters)
 
     def project(self, record: Record, first: Value, count: Value) -> None:
         """Do the costly part for some of the clusters."""
-        sums = record.sums.part(first, count)
+        sums = self.packer.left(record.sums.part(first, count))
         multiply(record.theta.part(first, count), sums, self.to_theta)
         multiply(record.phi.part(first, count), sums, self.to_phi)
 
@@ -40,23 +42,28 @@ class Dot:
 class DotBackward:
     def __init__(self, operands: Operands, scratch: Arena, d_projection: Matrix | None) -> None:
         clusters, width = operands.formula.clusters, operands.formula.width
-        self.projection, self.d_projection = loaded(scratch, operands.input("dot_projection")), d_projection
+        self.packer, self.d_projection = Packer(operands, scratch), d_projection
+        self.projection = self.packer.right(operands.input("dot_projection"))
         self.gradient = scratch.matrix(clusters, clusters)
-        self.d_projected = scratch.matrix(clusters, width)
+        self.d_projected = scratch.matrix(2 * width, clusters)
+        """Of θ and then of φ, transposed."""
+        self.transposed = scratch.matrix(clusters, clusters)
 
     def run(self, record: Record, d_sums: Matrix, counts_parameters: Value) -> None:
         """Add to `d_sums` what follows from `self.gradient`, which is that of the branch's unit vector."""
-        gradient, width = self.gradient, self.d_projected.columns
+        gradient, width, packer = self.gradient, record.theta.columns, self.packer
         through_unit(gradient, record.signed_root)
         in_knees = record.correlation * (reciprocal(length(record.correlation)) / ROOT_KNEE)
         gradient[...] *= in_knees.map(_slope_of_signed_root) * (1 / ROOT_KNEE)
         through_unit(gradient, record.correlation)
-        for first, d_correlation, other in ((0, gradient, record.phi), (width, gradient.T, record.theta)):
-            multiply(self.d_projected, d_correlation, other)
-            multiply(d_sums, self.d_projected, self.projection.part(first, width), add=True)
-            if self.d_projection is not None:
-                with when(counts_parameters):
-                    multiply(self.d_projection.part(first, width), self.d_projected.T, record.sums, add=True)
+        load(self.transposed, gradient.T)
+        multiply(self.d_projected.part(0, width), record.phi.T, self.transposed)
+        multiply(self.d_projected.part(width, width), record.theta.T, gradient)
+        d_projected = packer.rounded(self.d_projected)
+        multiply(d_sums, packer.left(d_projected.T), self.projection, add=True)
+        if self.d_projection is not None:
+            with when(counts_parameters):
+                multiply(self.d_projection, d_projected, packer.right(record.sums), add=True)
 
 
 def _slope_of_signed_root(z: Value) -> Value:

@@ -4,11 +4,10 @@ from functools import cache, partial
 
 import torch
 
-from . import language
-from .language import Count, Function, Processor, Value, call, loop, shuffle
+from . import floats, language
+from .language import Count, Function, Processor, Value, call, loop, minimum, shuffle, where
 from .matrices import Matrix, padded
 
-_BLOCK = 8
 # A map's channels lie far apart, so the processor does not guess which is read next.
 _PREFETCHED_ROWS = 16
 
@@ -37,39 +36,55 @@ def _copy(target_dtype: torch.dtype, source_dtype: torch.dtype, transposes: bool
     target_start, target_stride, source_start, source_stride, rows, columns = arguments
     source = Matrix(source_start, rows, columns, source_stride, source_dtype)
     target = Matrix(target_start, rows, columns, target_stride, target_dtype, is_transposed=transposes)
+    lanes = language.PROCESSOR.lanes
     if not transposes:
-        lanes = language.PROCESSOR.lanes
         whole_columns = columns - columns % lanes
         for row in loop(0, rows):
             for column in loop(0, whole_columns, lanes):
-                target.write(row, column, source.read(row, column, lanes), lanes)
+                target.write_bits(row, column, _read_for(target, source, row, column, lanes))
             _copy_singly(target[row], source[row], whole_columns)
         return
-    whole_rows, whole_columns = rows - rows % _BLOCK, columns - columns % _BLOCK
-    for row in loop(0, whole_rows, _BLOCK):
-        for column in loop(0, whole_columns, _BLOCK):
-            for line in range(_BLOCK):
+    block_rows, block_columns = _left_to_blocks(rows), _left_to_blocks(columns)
+    for next_row in loop(0, block_rows, lanes):
+        row = minimum(next_row, rows - lanes)
+        for next_column in loop(0, block_columns, lanes):
+            column = minimum(next_column, columns - lanes)
+            for line in range(lanes):
                 source.prefetch(row + line + _PREFETCHED_ROWS, column)
-            block = [source.read(row + line, column, _BLOCK) for line in range(_BLOCK)]
+            block = [_read_for(target, source, row + line, column, lanes) for line in range(lanes)]
             for line, vector in enumerate(_transposed(block)):
-                target.write(row, column + line, vector, _BLOCK)
-        _copy_singly(target.part(row, _BLOCK), source.part(row, _BLOCK), whole_columns)
-    _copy_singly(target.part(whole_rows, rows - whole_rows), source.part(whole_rows, rows - whole_rows), 0)
+                target.write_bits(row, column + line, vector)
+        _copy_singly(target.part(row, lanes), source.part(row, lanes), block_columns)
+    _copy_singly(target.part(block_rows, rows - block_rows), source.part(block_rows, rows - block_rows), 0)
+
+
+def _left_to_blocks(length: Value) -> Value:
+    """How much of a side is copied in square blocks. The last may overlap the one before, unless little remains."""
+    lanes = language.PROCESSOR.lanes
+    rest = length % lanes
+    return where((length > lanes) & (rest > 2), length, length - rest)
+
+
+def _read_for(target: Matrix, source: Matrix, row: Count, column: Count, lanes: int) -> Value:
+    """Elements of `source` as the bits that `target` stores."""
+    if target.dtype == source.dtype:
+        return source.read_bits(row, column, lanes)
+    return Value(floats.narrow(source.read(row, column, lanes).node, target.dtype))
 
 
 def _copy_singly(target: Matrix, source: Matrix, first_column: Count) -> None:
     for column in loop(first_column, source.columns):
         for row in loop(0, source.rows):
-            target[row, column] = source[row, column]
+            target.write_bits(row, column, _read_for(target, source, row, column, 1))
 
 
 def _transposed(block: list[Value]) -> list[Value]:
-    """Swap the corners of each 2×2 square, then those of each 4×4 square, and then those of the whole."""
-    block = list(block)
-    for side in (1, 2, 4):
-        upper_lanes = [lane - side + _BLOCK if lane & side else lane for lane in range(_BLOCK)]
+    """Swap the corners of each 2×2 square, then those of each 4×4 square, and so on up to the whole."""
+    block, size = list(block), len(block)
+    for side in (2**power for power in range(size.bit_length() - 1)):
+        upper_lanes = [lane - side + size if lane & side else lane for lane in range(size)]
         lower_lanes = [lane + side for lane in upper_lanes]
-        for upper in range(_BLOCK):
+        for upper in range(size):
             if not upper & side:
                 pair = block[upper], block[upper + side]
                 block[upper], block[upper + side] = shuffle(*pair, upper_lanes), shuffle(*pair, lower_lanes)

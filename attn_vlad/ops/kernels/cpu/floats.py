@@ -1,11 +1,11 @@
-"""Reading and writing narrow floats, and the exponential."""
+"""Reading, writing and multiplying narrow floats, and the exponential."""
 
 import math
 
 import torch
 from llvmlite import ir
 
-from .language import FLOAT, Value, as_type, builder, maximum, where, with_lanes_of
+from .language import FLOAT, Number, Value, as_type, builder, intrinsic, maximum, where, with_lanes_of
 
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 STORED_AS = {torch.float32: FLOAT, torch.float16: ir.HalfType(), torch.bfloat16: _INT16, torch.bool: ir.IntType(8)}
@@ -15,6 +15,16 @@ _NEGLIGIBLE_LOGIT = -64.0
 # Adding this rounds a float32 to an integer, and leaves that in the low bits with the exponent's bias.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375  # Nine bits, so that its product with an exponent is exact.
+
+
+class _Bfloat(ir.Type):
+    """LLVM has this type, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_Bfloat(), 32)
 
 
 def widen(stored: ir.Value, dtype: torch.dtype) -> Value:
@@ -37,6 +47,19 @@ def narrow(value: ir.Value, dtype: torch.dtype) -> ir.Value:
     is_odd = code.and_(code.lshr(bits, sixteen), as_type(1, kind))
     rounded = code.lshr(code.add(code.add(bits, as_type(0x7FFF, kind)), is_odd), sixteen)
     return code.trunc(code.select(code.fcmp_unordered("uno", value, value), as_type(0x7FC0, kind), rounded), stored)
+
+
+def pair(first: Value, second: Number) -> Value:
+    """Two vectors of values that are exact in bfloat16, side by side in the bits of one."""
+    code, kind = builder(), with_lanes_of(first.node, _INT32)
+    low, high = (code.bitcast(as_type(part, first.node.type), kind) for part in (first, second))
+    return Value(code.bitcast(code.or_(code.lshr(low, as_type(16, kind)), high), first.node.type))
+
+
+def add_paired_products(sums: Value, left: Value, right: Value) -> Value:
+    """Each of 16 float32 `sums`, plus both products of its lane's pairs."""
+    factors = [builder().bitcast(as_type(pairs, sums.node.type), _BFLOATS) for pairs in (left, right)]
+    return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", sums.node.type, [sums.node, *factors])
 
 
 def exp_of_negative(value: Value) -> Value:

@@ -20,12 +20,15 @@ class Processor(NamedTuple):
     lanes: int
     """The float32 values in one register."""
     registers: int
+    multiplies_bfloat16: bool
 
 
 def host() -> Processor:
     features = binding.get_host_cpu_features()
     lanes, registers = (16, 32) if features.get("avx512bw") else (8, 16)
-    return Processor(binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+    # Intel's processors with AMX have the instruction too, but are reported to run it slower than float32's.
+    multiplies_bfloat16 = bool(features.get("avx512bf16")) and not features.get("amx-bf16")
+    return Processor(binding.get_host_cpu_name(), features.flatten(), lanes, registers, multiplies_bfloat16)
 
 
 PROCESSOR = host()
@@ -116,7 +119,7 @@ def loop(start: Count, stop: Count, step: Count = 1) -> Iterator[Count]:
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
         yield start
         return
-    code, counter = builder(), Variable(Value(as_type(start, INTEGER)))
+    code, counter = builder(), Variable(as_value(start))
     test, body, end = (code.append_basic_block() for _ in range(3))
     code.branch(test)
     code.position_at_end(test)
@@ -185,6 +188,10 @@ def as_type(number: Number, kind: ir.Type) -> ir.Value:
     lone = Value(builder().insert_element(ir.Constant(ir.VectorType(node.type, 1), None), node, INTEGER(0)))
     zeros = ir.Constant(ir.VectorType(ir.IntType(32), kind.count), None)
     return builder().shuffle_vector(lone.node, lone.node, zeros)
+
+
+def as_value(count: Count) -> Value:
+    return Value(as_type(count, INTEGER))
 
 
 def with_lanes_of(model: ir.Value, element: ir.Type) -> ir.Type:

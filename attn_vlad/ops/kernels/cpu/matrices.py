@@ -68,6 +68,10 @@ class Matrix(Elements):
     offset: Count = 0
     is_transposed: bool = False
     """Rows, not columns, are neighbours in memory, and `stride` is between columns."""
+    room: int = 0
+    """If its rows are padded, the most that it may have."""
+    holds_pairs: bool = False
+    """The bits of each element are two bfloat16 values, for two steps of a product's sum."""
 
     @property
     def T(self) -> "Matrix":
@@ -109,12 +113,17 @@ class Matrix(Elements):
                 target.write(row, column, new.read(row, column, lanes) if isinstance(new, Elements) else new, lanes)
 
     def read(self, row: Count, column: Count, lanes: int) -> Value:
-        kind = _repeated(floats.STORED_AS[self.dtype], lanes)
-        return floats.widen(builder().load(self._pointer(row, column), typ=kind, align=1), self.dtype)
+        return floats.widen(self.read_bits(row, column, lanes).node, self.dtype)
 
     def write(self, row: Count, column: Count, value: Number, lanes: int) -> None:
-        stored = floats.narrow(as_type(value, _repeated(FLOAT, lanes)), self.dtype)
-        builder().store(stored, self._pointer(row, column), align=1)
+        self.write_bits(row, column, Value(floats.narrow(as_type(value, _repeated(FLOAT, lanes)), self.dtype)))
+
+    def read_bits(self, row: Count, column: Count, lanes: int) -> Value:
+        kind = _repeated(floats.STORED_AS[self.dtype], lanes)
+        return Value(builder().load(self._pointer(row, column), typ=kind, align=1))
+
+    def write_bits(self, row: Count, column: Count, bits: Value) -> None:
+        builder().store(bits.node, self._pointer(row, column), align=1)
 
     def prefetch(self, row: Count, column: Count) -> None:
         """Start fetching that element into cache. It may lie outside the matrix."""
@@ -132,14 +141,16 @@ class Matrix(Elements):
 
 
 class Arena:
-    """Hands out float32 matrices, one after the other from `address`. Whoever fills one leaves its padding zero."""
+    """Hands out matrices, one after the other from `address`. Whoever fills one leaves its padding zero."""
 
     def __init__(self, address: Count) -> None:
         self.address, self.size = address, 0
 
-    def matrix(self, rows: int, columns: int) -> Matrix:
-        matrix = Matrix(self.address, rows, columns, row_stride(columns), offset=self.size)
-        self.size += rows * row_stride(columns)
+    def matrix(self, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Matrix:
+        per_float = torch.float32.itemsize // dtype.itemsize
+        stride = row_stride(math.ceil(columns / per_float))
+        matrix = Matrix(self.address, rows, columns, stride * per_float, dtype, self.size * per_float, room=rows)
+        self.size += rows * stride
         return matrix
 
 

@@ -111,10 +111,10 @@ class Operands:
         return Matrix(address, rows, columns, columns, self.formula.dtype(name))
 
 
-def loaded(scratch: Arena, source: Matrix) -> Matrix:
-    """A padded float32 copy."""
-    assert isinstance(source.rows, int)
-    target = scratch.matrix(source.rows, source.columns)
+def loaded(scratch: Arena, source: Matrix, dtype: torch.dtype = torch.float32) -> Matrix:
+    """A padded copy."""
+    room = source.rows if isinstance(source.rows, int) else source.room
+    target = scratch.matrix(room, source.columns, dtype).part(0, source.rows)
     load(target, source)
     return target
 

@@ -1,4 +1,4 @@
-"""The two kernels. Every thread runs the same one, on float32 copies of the weights and of one tile at a time."""
+"""The two kernels. Every thread runs the same one, on its own copies of the weights and of one tile at a time."""
 
 from . import branches
 from .buffers import record_size
@@ -106,7 +106,7 @@ def _through_samples(operands: Operands, crew: Crew, scratch: Arena, gradients: 
             dot.run(record, d_sums, counts_parameters=crew.leads_team)
         if formula.has("covariance_projection"):
             covariance.run(record, assignment.d_covariance)
-        assignment.start_sample()
+        assignment.start_sample(residuals.centroids if formula.has("centroids") else None)
         for first in loop(first_position, last_position, BACKWARD_TILE):
             assignment.run(sample, first, minimum(last_position - first, BACKWARD_TILE))
 

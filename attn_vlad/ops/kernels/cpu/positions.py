@@ -10,9 +10,10 @@ from .floats import exp_of_negative, sigmoid
 from .language import Count, Value, loop, sqrt, where
 from .matrices import Arena, Elements, Matrix, largest, padded, total
 from .operands import Operands, Record, loaded
+from .packing import Packer
 from .product import multiply
 
-# Positions. Multiples of the product's 6 rows and of the copy's 8. The backward pass holds x and its gradient in cache.
+# Positions. Multiples of the product's 6 rows and of the copy's blocks. The backward pass holds x and its gradient in cache.
 FORWARD_TILE, BACKWARD_TILE = 240, 120
 
 
@@ -26,13 +27,18 @@ def reciprocal(norm: Value) -> Value:
 
 
 class Tile:
-    """The descriptors [count,D] of some positions, and the factors on their assignments."""
+    """The descriptors [count,D] of some positions, and the factors on their assignments.
 
-    def __init__(self, operands: Operands, scratch: Arena, size: int) -> None:
+    The descriptors keep their lengths, since a unit vector would have to be rounded. The small matrices take `inverses`.
+    """
+
+    def __init__(self, operands: Operands, scratch: Arena, packer: Packer, size: int) -> None:
         formula = operands.formula
         self.operands, self.formula = operands, formula
-        self._descriptors = scratch.matrix(size, formula.dim)
-        self.norms, self.gates, self.factors = (scratch.matrix(1, size) for _ in range(3))
+        self._descriptors = scratch.matrix(size, formula.dim, packer.dtype)
+        # A product reads a float32 tile as its right operand, whose rows must spread over the cache.
+        self._may_stay_in_place = packer.rounds and not formula.has("mask")
+        self.norms, self.inverses, self.gates, self.factors = (scratch.matrix(1, size) for _ in range(4))
         if formula.has("gate_weight"):
             self.gate_weight = loaded(scratch, operands.input("gate_weight"))
 
@@ -42,23 +48,26 @@ class Tile:
         if not source.has_whole_vectors:
             load(descriptors, source)
             source = descriptors
+        elif self._may_stay_in_place:
+            descriptors = source = replace(source, room=descriptors.room)
         for position in loop(0, count):
             descriptor, factor = descriptors[position], self.mask_factor(sample, first + position)
-            values = source[position]
             if isinstance(factor, Value):
-                values = values.map(partial(where, factor > 0, otherwise=0.0))
+                descriptor[...] = source[position].map(partial(where, factor > 0, otherwise=0.0))
+            elif source is not descriptors:
+                descriptor[...] = source[position]
             norm: Value | float = 1.0
+            inverse: Value | float = 1.0
             if formula.normalize:
-                norm = length(values)
-                values *= reciprocal(norm)
-            descriptor[...] = values
+                norm = length(descriptor)
+                inverse = reciprocal(norm)
             if formula.has("gate_weight"):
-                gate = 2 * sigmoid(total(descriptor * self.gate_weight) + operands.input("gate_bias")[0, 0])
+                gate = 2 * sigmoid(total(descriptor * self.gate_weight) * inverse + operands.input("gate_bias")[0, 0])
                 self.gates[0, position] = gate
                 factor *= gate
             if formula.has("weights"):
                 factor *= operands.input("weights")[sample, first + position]
-            self.norms[0, position], self.factors[0, position] = norm, factor
+            self.norms[0, position], self.inverses[0, position], self.factors[0, position] = norm, inverse, factor
         return descriptors
 
     def mask_factor(self, sample: Count, position: Count) -> Value | float:
@@ -71,8 +80,10 @@ class Assignment:
 
     def __init__(self, operands: Operands, scratch: Arena) -> None:
         formula = operands.formula
-        self.operands, self.formula, self.tile = operands, formula, Tile(operands, scratch, FORWARD_TILE)
-        self.weight = loaded(scratch, operands.input("weight").T)
+        self.operands, self.formula, self.packer = operands, formula, Packer(operands, scratch)
+        self.tile = Tile(operands, scratch, self.packer, FORWARD_TILE)
+        # A large α makes the weights so long that rounding them would move the output by up to 20%.
+        self.weight_parts = self.packer.exact_right(operands.input("weight"))
         self.bias = scratch.matrix(1, formula.choices)
         self.bias[...] = 0.0
         if formula.has("bias"):
@@ -80,39 +91,50 @@ class Assignment:
         for column in loop(formula.choices, padded(formula.choices)):
             self.bias[0, column] = -math.inf
         self.assignments = scratch.matrix(FORWARD_TILE, formula.choices)
+        self.shares = scratch.matrix(FORWARD_TILE, formula.choices, self.packer.dtype)
+        """The assignments over their descriptors' lengths."""
         self.masses = scratch.matrix(1, formula.choices)
         """Of one tile. Beside a whole sample's, most of a position's would be rounded away."""
         if formula.has("covariance_projection"):
-            self.projection = loaded(scratch, operands.input("covariance_projection").T)
+            self.projection = self.packer.right(operands.input("covariance_projection").T)
             self.scaled = scratch.matrix(FORWARD_TILE, formula.width)
 
     def add(self, record: Record, sample: Count, first: Count, count: Count, continues: Value) -> None:
         """Unless the tile `continues` the sample, it starts the sums."""
-        formula, tile = self.formula, self.tile
+        formula, tile, packer = self.formula, self.tile, self.packer
         descriptors, assignments = tile.read(sample, first, count), self.assignments.part(0, count)
         saved_probabilities, saved_projections = self.operands.saved(sample, first, count)
         probabilities = saved_probabilities if formula.wanted else assignments
-        multiply(assignments, descriptors, self.weight)
+        for index, weight in enumerate(self.weight_parts):
+            multiply(assignments, descriptors, weight, add=index > 0)
         # Three short loops let the processor overlap positions, where one long loop would wait for its sums.
         for position in loop(0, count):
-            logits = assignments[position] + self.bias
+            logits = assignments[position] * tile.inverses[0, position] + self.bias
             assignments[position] = logits - largest(logits)
         assignments[...] = assignments.map(exp_of_negative)
         self.masses[...] = 0.0
         for position in loop(0, count):
             probabilities[position] = assignments[position] * (1 / total(assignments[position]))
-            assignments[position] = probabilities[position] * tile.factors[0, position]
-            self.masses[...] += assignments[position]
+            self._share_out(position, probabilities[position] * tile.factors[0, position])
         record.masses[...] += self.masses
-        multiply(record.sums, assignments.T.part(0, formula.clusters), descriptors, add=continues)
+        shares = replace(self.shares, rows=count, columns=formula.clusters)
+        multiply(record.sums, packer.left(shares.T), packer.right(descriptors), add=continues)
 
         if formula.has("covariance_projection"):
             scaled = self.scaled.part(0, count)
             projections = saved_projections if formula.wanted else scaled
             multiply(projections, descriptors, self.projection)
             for position in loop(0, count):
-                scaled[position] = projections[position] * (tile.norms[0, position] * tile.factors[0, position])
+                scaled[position] = projections[position] * tile.factors[0, position]
             multiply(record.covariance, scaled.T, scaled, add=continues)
+
+    def _share_out(self, position: Count, assignments: Elements) -> None:
+        """The masses are those of the rounded shares, so that the rounding cancels between the sums and the centroids."""
+        inverse, shares = self.tile.inverses[0, position], self.shares[position]
+        shares[...] = assignments * inverse
+        # A descriptor without a direction has no shares, but has mass all the same.
+        unshared = assignments.map(partial(where, inverse > 0, 0.0))
+        self.masses[...] += shares * self.tile.norms[0, position] + unshared
 
 
 class AssignmentBackward:
@@ -122,34 +144,41 @@ class AssignmentBackward:
         """`gradients` has a running sum for each parameter that wants one."""
         formula = operands.formula
         self.operands, self.formula, self.gradients = operands, formula, gradients
-        self.tile = Tile(operands, scratch, BACKWARD_TILE)
+        self.packer = packer = Packer(operands, scratch)
+        self.tile = Tile(operands, scratch, packer, BACKWARD_TILE)
         summed_singly = [name for name in ("bias", "gate_weight", "gate_bias") if name in gradients]
         self.tile_gradients = {name: scratch.matrix(*operands.shape(name)) for name in summed_singly}
         """See `Assignment.masses`."""
         size, dim, choices, width = BACKWARD_TILE, formula.dim, formula.choices, formula.width
         self.d_sums, self.d_masses = scratch.matrix(formula.clusters, dim), scratch.matrix(1, choices)
-        self.d_masses[...] = 0.0  # The ghosts' stay so.
-        self.d_sums_by_channel = scratch.matrix(dim, choices)
-        self.d_logits, self.assignments = scratch.matrix(size, choices), scratch.matrix(size, choices)
-        self.d_gate_logits, self.d_norms = scratch.matrix(1, size), scratch.matrix(1, size)
+        self.d_assignments = scratch.matrix(size, choices)
+        self.d_masses[...] = self.d_assignments[...] = 0.0  # The ghosts' stay so.
+        self.d_scores, self.shares = (scratch.matrix(size, choices, packer.dtype) for _ in range(2))
+        self.d_gate_scores, self.d_stretches = scratch.matrix(1, size), scratch.matrix(1, size)
+        """The second is the gradient of a factor on the descriptor, which only the covariance sees."""
         if formula.has("covariance_projection"):
             self.d_covariance = scratch.matrix(width, width)
             """Plus its transpose."""
             self.d_projections = scratch.matrix(size, width)
         if "x" in formula.wanted:
             self.d_descriptors = scratch.matrix(size, dim)
-            self.weight = loaded(scratch, operands.input("weight"))
-            if formula.has("covariance_projection"):
-                self.projection = loaded(scratch, operands.input("covariance_projection"))
+            names = [name for name in ("weight", "covariance_projection") if formula.has(name)]
+            self.parameters = {name: packer.right(operands.input(name)) for name in names}
 
-    def start_sample(self) -> None:
-        load(self.d_sums_by_channel, self.d_sums.T)
+    def start_sample(self, centroids: Matrix | None) -> None:
+        d_sums = self.packer.rounded(self.d_sums)
+        if self.packer.rounds and centroids is not None:
+            # The masses' gradient takes the same rounding, which then cancels between x and its centroid.
+            for cluster in loop(0, d_sums.rows):
+                self.d_masses[0, cluster] -= total((d_sums[cluster] - self.d_sums[cluster]) * centroids[cluster])
+        self.d_sums_by_channel = self.packer.right(d_sums.T)
+        if "x" in self.formula.wanted:
+            self.d_sums_by_cluster = self.packer.right(d_sums)
 
     def run(self, sample: Count, first: Count, count: Count) -> None:
-        descriptors, gradients = self.tile.read(sample, first, count), self.gradients
+        descriptors, gradients, packer = self.tile.read(sample, first, count), self.gradients, self.packer
         probabilities, projections = self.operands.saved(sample, first, count)
-        d_logits = self.d_logits.part(0, count)
-        multiply(d_logits, descriptors, self.d_sums_by_channel)
+        multiply(self.d_assignments, descriptors, self.d_sums_by_channel)
         if self.formula.has("covariance_projection"):
             multiply(self.d_projections, projections, self.d_covariance)
         for of_tile in self.tile_gradients.values():
@@ -161,31 +190,35 @@ class AssignmentBackward:
             self._through_factor(sample, first, position, d_factor, descriptors[position])
         for name, of_tile in self.tile_gradients.items():
             gradients[name][...] += of_tile
-        if "weight" in gradients:
-            multiply(gradients["weight"], d_logits.T, descriptors, add=True)
-        if "covariance_projection" in gradients:
-            multiply(gradients["covariance_projection"], self.d_projections.part(0, count).T, descriptors, add=True)
+        d_products = {"weight": self.d_scores.part(0, count)}
+        if self.formula.has("covariance_projection"):
+            d_products["covariance_projection"] = packer.rounded(self.d_projections.part(0, count))
+        if trained := [name for name in d_products if name in gradients]:
+            by_position = packer.right(descriptors)
+            for name in trained:
+                multiply(gradients[name], packer.left(d_products[name].T), by_position, add=True)
         if "x" in self.formula.wanted:
-            self._write_x_gradient(self.operands.x_gradient(sample).part(first, count), descriptors)
+            self._write_x_gradient(self.operands.x_gradient(sample).part(first, count), descriptors, d_products)
 
     def _through_softmax(self, position: Count, probabilities: Matrix) -> Value:
         """The gradient of the position's factor."""
-        d_assignments = self.d_logits[position] + self.d_masses
+        inverse = self.tile.inverses[0, position]
+        d_assignments = self.d_assignments[position] * inverse + self.d_masses
         d_factor = total(d_assignments * probabilities)
-        self.assignments[position] = probabilities * self.tile.factors[0, position]
-        self.d_logits[position] = (d_assignments - d_factor) * self.assignments[position]
+        assignments = probabilities * self.tile.factors[0, position]
+        d_logits = (d_assignments - d_factor) * assignments
+        self.shares[position], self.d_scores[position] = assignments * inverse, d_logits * inverse
         if "bias" in self.gradients:
-            self.tile_gradients["bias"][...] += self.d_logits[position]
+            self.tile_gradients["bias"][...] += d_logits
         return d_factor
 
     def _through_covariance(self, position: Count, projection: Matrix) -> Value:
         """What the covariance adds to the gradient of the position's factor."""
-        norm, factor = self.tile.norms[0, position], self.tile.factors[0, position]
-        scale = norm * factor
-        d_scale = scale * total(self.d_projections[position] * projection)
-        self.d_projections[position] *= scale * scale
-        self.d_norms[0, position] = d_scale * factor
-        return d_scale * norm
+        factor = self.tile.factors[0, position]
+        d_factor = factor * total(self.d_projections[position] * projection)
+        self.d_projections[position] *= factor * factor
+        self.d_stretches[0, position] = d_factor * factor
+        return d_factor
 
     def _through_factor(self, sample: Count, first: Count, position: Count, d_factor: Value, row: Matrix) -> None:
         formula, tile, gradients = self.formula, self.tile, self.tile_gradients
@@ -193,33 +226,32 @@ class AssignmentBackward:
         if formula.has("gate_weight"):
             gate = tile.gates[0, position]
             d_weight *= gate
-            self.d_gate_logits[0, position] = d_gate_logit = d_factor * tile.factors[0, position] * (1 - gate / 2)
+            d_gate_logit = d_factor * tile.factors[0, position] * (1 - gate / 2)
+            self.d_gate_scores[0, position] = d_gate_score = d_gate_logit * tile.inverses[0, position]
             if "gate_weight" in gradients:
-                gradients["gate_weight"][...] += row * d_gate_logit
+                gradients["gate_weight"][...] += row * d_gate_score
             if "gate_bias" in gradients:
                 gradients["gate_bias"][0, 0] += d_gate_logit
         if "weights" in formula.wanted:
             self.operands.gradient("weights")[sample, first + position] = d_weight
 
-    def _write_x_gradient(self, target: Matrix, descriptors: Matrix) -> None:
+    def _write_x_gradient(self, target: Matrix, descriptors: Matrix, d_products: dict[str, Matrix]) -> None:
         formula, count = self.formula, descriptors.rows
         result = self.d_descriptors.part(0, count)
-        multiply(result, self.d_logits.part(0, count), self.weight)
-        multiply(result, replace(self.assignments, rows=count, columns=formula.clusters), self.d_sums, add=True)
-        if formula.has("covariance_projection"):
-            multiply(result, self.d_projections.part(0, count), self.projection, add=True)
-        finished = target if target.has_whole_vectors else result
+        multiply(result, self.shares.part(0, count), self.d_sums_by_cluster)
+        for name, d_product in d_products.items():
+            multiply(result, d_product, self.parameters[name], add=True)
+        finished = target if target.has_whole_vectors else descriptors
         for position in loop(0, count):
             descriptor, d_descriptor = descriptors[position], result[position]
             if formula.has("gate_weight"):
-                d_descriptor += self.tile.gate_weight * self.d_gate_logits[0, position]
+                d_descriptor += self.tile.gate_weight * self.d_gate_scores[0, position]
             if formula.normalize:
                 # The L2 removes the part along the descriptor. The covariance alone sees its length.
-                inverse = reciprocal(self.tile.norms[0, position])
-                along = total(d_descriptor * descriptor) * inverse
+                inverse, along = self.tile.inverses[0, position], total(d_descriptor * descriptor)
                 if formula.has("covariance_projection"):
-                    along -= self.d_norms[0, position]
-                d_descriptor = d_descriptor * inverse - descriptor * along
+                    along -= self.d_stretches[0, position]
+                d_descriptor -= descriptor * (along * inverse * inverse)
             finished[position] = d_descriptor
         if finished is not target:
             copy(target, finished)

@@ -1,47 +1,64 @@
 """The matrix product. Its operands are already in cache, so unlike a BLAS it does not copy them first."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 
+import torch
 from llvmlite import ir
 
-from . import language
+from . import floats, language
 from .language import FLOAT, INTEGER, Count, Function, Processor, Value, Variable, as_type, call, loop, minimum, when
 from .matrices import Matrix, padded
 
-# A block of the result stays in registers. Lower ones take the rows that are left over.
-_HEIGHTS = (6, 4, 2, 1)
+AddProduct = Callable[[Value, Value, Value], Value]
+
+# A block of the result stays in registers. By their number, these are its widths in vectors and the heights of each.
+# The smaller ones take what is left over.
+_BLOCKS = {16: {2: (6, 4, 2, 1), 1: (6, 4, 2, 1)}, 32: {4: (6, 4, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 1)}}
 # So much of the right operand stays in the first-level cache while all rows pass by it.
 _PANEL_BYTES = 16384
 
 
 def multiply(result: Matrix, left: Matrix, right: Matrix, add: Value | bool = False) -> None:
-    """`result` [M,N] becomes `left` [M,K] times `right` [K,N], or gains it. Only `left` may be transposed."""
+    """`result` [M,N] becomes `left` [M,K] times `right` [K,N], or gains it. Only `left` may be transposed.
+
+    The operands are float32, or both come from a `Packer`.
+    """
     assert not result.is_transposed
     assert not right.is_transposed
+    assert right.holds_pairs == (left.holds_pairs or left.dtype == torch.bfloat16)
     keeps_result = language.where(add, Value(INTEGER(1)), 0) if isinstance(add, Value) else int(add)
-    operands = result.start, result.stride, left.start, *left.strides, right.start, right.stride
-    call(_compiled(language.PROCESSOR).address, *operands, left.rows, left.columns, padded(right.columns), keeps_result)
+    between_rows, left_step = left.strides
+    left_row_bytes = between_rows * left.dtype.itemsize
+    operands = result.start, result.stride, left.start, left_row_bytes, left_step, right.start, right.stride
+    function = _compiled(language.PROCESSOR, right.holds_pairs)
+    call(function.address, *operands, left.rows, right.rows, padded(right.columns), keeps_result)
 
 
 @cache
-def _compiled(processor: Processor) -> Function:
-    return Function(_product, 11)
+def _compiled(processor: Processor, in_pairs: bool) -> Function:
+    return Function(partial(_product, floats.add_paired_products if in_pairs else _add_product), 11)
 
 
-def _product(*arguments: Value) -> None:
-    result_start, result_stride, left_start, left_stride, left_step, right_start, right_stride = arguments[:7]
+def _add_product(sums: Value, left: Value, right: Value) -> Value:
+    return sums + left * right
+
+
+def _product(add_product: AddProduct, *arguments: Value) -> None:
+    result_start, result_stride, left_start, left_row_bytes, left_step, right_start, right_stride = arguments[:7]
     rows, depth, columns, keeps_result = arguments[7:]
-    lanes, widest = language.PROCESSOR.lanes, language.PROCESSOR.registers // 8
-    panel_depth = _PANEL_BYTES // (4 * lanes * widest)
+    lanes = language.PROCESSOR.lanes
+    blocks = {vectors * lanes: heights for vectors, heights in _BLOCKS[language.PROCESSOR.registers].items()}
+    panel_depth = _PANEL_BYTES // (4 * max(blocks))
     for first in loop(0, depth, panel_depth):
         steps, adds = minimum(depth - first, panel_depth), keeps_result + first > 0
-        for column, width in _cut(columns, [vectors * lanes for vectors in (4, 2, 1) if vectors <= widest]):
+        for column, width in _cut(columns, list(blocks)):
             right = Matrix(right_start, steps, width, right_stride, offset=first * right_stride + column)
-            for row, height in _cut(rows, _HEIGHTS):
+            for row, height in _cut(rows, blocks[width]):
                 result = Matrix(result_start, height, width, result_stride, offset=row * result_stride + column)
-                left = Matrix(left_start, height, steps, left_stride, offset=row * left_stride + first * left_step)
-                _block(result, left, left_step, right, adds)
+                starts = [left_start + (row + line) * left_row_bytes for line in range(height)]
+                left_rows = [Matrix(start, steps, 1, left_step, offset=first * left_step) for start in starts]
+                _block(result, left_rows, right, adds, add_product)
 
 
 def _cut(length: Value, sizes: Sequence[int]) -> Iterator[tuple[Count, int]]:
@@ -54,19 +71,18 @@ def _cut(length: Value, sizes: Sequence[int]) -> Iterator[tuple[Count, int]]:
         done = end
 
 
-def _block(result: Matrix, left: Matrix, left_step: Value, right: Matrix, adds: Value) -> None:
+def _block(result: Matrix, left_rows: list[Matrix], right: Matrix, adds: Value, add_product: AddProduct) -> None:
     lanes = language.PROCESSOR.lanes
     assert isinstance(result.rows, int)
     rows, columns = range(result.rows), range(0, result.columns, lanes)
     zero = Value(as_type(0.0, ir.VectorType(FLOAT, lanes)))
     sums = {(row, column): Variable(zero) for row in rows for column in columns}
-    left_rows = [Matrix(left[row].start, left.columns, 1, left_step) for row in rows]
     for step in loop(0, right.rows):
         vectors = {column: right.read(step, column, lanes) for column in columns}
         for row in rows:
             factor = left_rows[row][step, 0]
             for column in columns:
-                sums[row, column].value += factor * vectors[column]
+                sums[row, column].value = add_product(sums[row, column].value, factor, vectors[column])
     # Last, since a long sum that took its terms one by one would round most of each away.
     with when(adds):
         for (row, column), running in sums.items():
