@@ -19,12 +19,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import cosine_similarity
 from torch.utils.checkpoint import checkpoint
 
 import attn_vlad as av
 from attn_vlad.ops.kernels import planner, support
 
-from .cases import assert_same, cases, perturb, run
+from .cases import LAYERS, assert_same, cases, perturb, run
+from .kernels.examples import clustered
 
 if not support.SUITS_CPU:
     pytest.skip("the CPU's kernels are for Linux on x86-64", allow_module_level=True)
@@ -34,7 +36,11 @@ from attn_vlad.ops.kernels.cpu.matrices import Matrix
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # LLVM splits or joins vectors to suit this processor, so the code for either kind runs here.
-PROCESSORS = [language.PROCESSOR._replace(lanes=8, registers=16, multiplies_bfloat16=False), language.PROCESSOR._replace(lanes=16, registers=32)]
+PROCESSORS = [
+    language.PROCESSOR._replace(lanes=8, registers=16, multiplies_bfloat16=False),
+    language.PROCESSOR._replace(lanes=16, registers=32),
+]
+HAS_BFLOAT16 = "+avx512bf16" in language.PROCESSOR.features
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +56,26 @@ def passes(monkeypatch):
     monkeypatch.setattr(planner, "_routes", {})
     monkeypatch.setattr(planner, "_warned", set())
     return counted
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """Checks that the kernels which ran multiply in bfloat16 if the processor can, however slowly."""
+    processor = language.PROCESSOR._replace(multiplies_bfloat16=HAS_BFLOAT16)
+    monkeypatch.setattr(language, "PROCESSOR", processor)
+    sources, original = [], plan.Plan._run
+
+    def record(self, kernel, *arguments):
+        sources.append(kernel.function.source)
+        original(self, kernel, *arguments)
+
+    monkeypatch.setattr(plan.Plan, "_run", record)
+    yield
+    assert sources
+    if HAS_BFLOAT16:
+        paired = product._compiled(processor, True)
+        assert "dpbf16ps" in paired.source
+        assert all(str(paired.address) in source for source in sources)
 
 
 @contextmanager
@@ -151,7 +177,8 @@ def test_tokens_of_whole_vectors_are_used_where_they_lie(normalize, passes):
 
 @pytest.mark.parametrize("dim", [20, 32])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_narrow_features_and_weights_are_rounded_only_on_their_way_out(dtype, dim, passes):
+def test_narrow_features_and_weights_are_rounded_only_on_their_way_out(dtype, dim, passes, monkeypatch):
+    monkeypatch.setattr(language, "PROCESSOR", language.PROCESSOR._replace(multiplies_bfloat16=False))
     layer, x = perturb(av.NetVLAD(dim, 3)).to(dtype), torch.randn(3, 11, dim, dtype=dtype)
     layer.assign.float()
     expected = run(layer, "reference", x, dtype=torch.float64)
@@ -165,6 +192,46 @@ def test_real_features_at_a_sharp_assignment(real_features, passes):
     expected = run(layer, "reference", real_features[4:], dtype=torch.float64)
     assert_same(run(layer, "auto", real_features[4:]), expected, 1e-3)
     assert passes["backward"] == 1
+
+
+@pytest.mark.usefixtures("bfloat16_products")
+@pytest.mark.parametrize(("count", "positions"), [(1, 251), (5, 35), (2, 1)])
+@pytest.mark.parametrize("first", [True, False], ids=["map", "tokens"])
+def test_bfloat16_with_every_option_at_odd_sizes(first, count, positions):
+    layer = perturb(av.AttnVLAD(41, 17, num_ghosts=2, non_local_dim=9))
+    x, weights = 1 + torch.randn(2, positions, 41).bfloat16(), torch.rand(2, positions).bfloat16()
+    mask = weights > 0.2
+    x[:, 1:2], x[~mask] = 0, math.nan
+    inputs = [x.mT.contiguous()[..., None], mask[..., None], weights[..., None]] if first else [x, mask, weights]
+    with threads(count), fenced_buffers():
+        found = run(layer, "auto", *map(fenced_copy, inputs))
+        assert_same(run(layer, "auto", *inputs), found, 0)
+    assert_same(found, run(layer, "reference", *inputs, dtype=torch.float64), 5e-2, floor=1)
+
+
+@pytest.mark.usefixtures("bfloat16_products")
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_bfloat16_tokens_are_used_where_they_lie_and_left_alone(dtype):
+    layer = perturb(av.NetVLAD(32, 5)).to(dtype)
+    x = fenced_copy(torch.randn(2, 132, 35).bfloat16()[:, 1:, 3:])  # An odd start and stride.
+    before = x.clone()
+    with fenced_buffers():
+        assert_same(run(layer, "auto", x), run(layer, "reference", x, dtype=torch.float64), 2**-7)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.usefixtures("bfloat16_products")
+@pytest.mark.parametrize("name", ["netvlad", "attn-defaults"])
+def test_bfloat16_products_keep_the_precision_of_tight_clusters(name):
+    """The assignment's weights are long there, and each residual is a small difference of large sums."""
+    fitted, x = clustered(6, 128, 256, spread=0.1).cpu().split([4, 2])
+    layer, x = perturb(LAYERS[name](256, 64).init_from_data(fitted), 1e-3), x.bfloat16()
+    found, expected = run(layer, "auto", x), run(layer, "reference", x, dtype=torch.float64)
+    assert cosine_similarity(found["output"].double(), expected["output"]).min() >= 0.9995
+    assert_same(found, expected, 6e-2, floor=0.5)
+    layer.assign.weight.data = layer.assign.weight.bfloat16().float()
+    rounded = run(layer, "reference", x, dtype=torch.float64)["output"]
+    assert cosine_similarity(rounded, expected["output"]).min() < 0.9995, "this input would not show the rounding"
 
 
 def test_many_equal_positions_are_not_rounded_away():
@@ -230,14 +297,17 @@ def test_exponentials_are_within_two_roundings(ours, exact, last):
     torch.testing.assert_close(values.double(), expected, atol=2e-28, rtol=2.4e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize(("name", "processor", "register"), [("haswell", 0, "ymm"), ("skylake-avx512", 1, "zmm")])
-def test_the_product_keeps_its_sums_in_registers(name, processor, register, monkeypatch):
-    monkeypatch.setattr(language, "PROCESSOR", PROCESSORS[processor])
-    target = language.PROCESSOR._replace(name=name, features="")
-    module, machine = language.optimise(product._compiled(language.PROCESSOR, False).source, target)
+@pytest.mark.parametrize(
+    ("name", "processor", "instruction", "register"),
+    [("haswell", 0, "vfmadd", "ymm"), ("skylake-avx512", 1, "vfmadd", "zmm"), ("znver4", 1, "vdpbf16ps", "zmm")],
+)
+def test_the_product_keeps_its_sums_in_registers(name, processor, instruction, register, monkeypatch):
+    target = PROCESSORS[processor]._replace(name=name, features="")
+    monkeypatch.setattr(language, "PROCESSOR", target)
+    module, machine = language.optimise(product._compiled(target, instruction == "vdpbf16ps").source, target)
     assembly = machine.emit_assembly(module)
-    loop = max(assembly.split(".LBB"), key=lambda block: block.count("vfmadd"))
-    assert len(re.findall(rf"vfmadd.*%{register}", loop)) == 6 * target.registers // 8
+    loop = max(assembly.split(".LBB"), key=lambda block: block.count(instruction))
+    assert len(re.findall(rf"{instruction}.*%{register}", loop)) == 6 * target.registers // 8
     assert not re.search(rf"%{register}.*\(%r[sb]p\)|\(%rsp\).*%{register}", loop)
 
 

@@ -3,6 +3,10 @@
     python -m benchmarks.layers.cpu [--passes forward backward] [--shapes 0 3] [--dtype bfloat16] [--plot speed.png]
 
 It fails if a layer is slower than the compiled form. Compiling that takes most of a first run's time.
+
+A floor is the time of the bare products in float32. Where the processor multiplies bfloat16, features in that dtype
+also meet the bare products in bfloat16, and baselines whose weights are rounded to it. Ours stay float32, except in the
+column "ours, rounded".
 """
 
 import argparse
@@ -55,11 +59,15 @@ class Result(NamedTuple):
     """The peak beside input and output, in sizes of the input. Scratch memory that either side keeps is left out."""
 
 
+def multiplies_bfloat16(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and has_bfloat16(x.device)
+
+
 def plain_forms(layer: nn.Module, formula: Callable, x: Tensor) -> Iterator[tuple[nn.Module, Form]]:
     """Each way to write the formula, with the module whose weights it reads. The fastest counts."""
     for conv in (True, False) if x.ndim > 3 else (False,):
         yield layer, lambda x, conv=conv: formula(layer, x.float(), conv).to(x.dtype)
-        if x.dtype == torch.bfloat16 and has_bfloat16(x.device):
+        if multiplies_bfloat16(x):
             narrow = deepcopy(layer).bfloat16()
             yield narrow, partial(formula, narrow, conv=conv)
 
@@ -67,6 +75,11 @@ def plain_forms(layer: nn.Module, formula: Callable, x: Tensor) -> Iterator[tupl
 def measure(layer: nn.Module, formula: Callable, x: Tensor, backward: bool) -> Result:
     torch.compiler.reset()
     forms = [("ours", layer, layer)]
+    floors = {"floor": x.float()}
+    if multiplies_bfloat16(x):
+        rounded = deepcopy(layer).bfloat16()
+        forms.append(("ours, rounded", rounded, rounded))
+        floors["bfloat16 floor"] = x
     for owner, form in plain_forms(layer, formula, x):
         forms += [("matmul", owner, form), ("compiled", owner, torch.compile(form, dynamic=False))]
     is_netvlad = formula is baselines.matmul
@@ -80,17 +93,19 @@ def measure(layer: nn.Module, formula: Callable, x: Tensor, backward: bool) -> R
                 found = form(x.detach().requires_grad_(backward))
                 check_same(name, found.float(), layer(x).float(), TOLERANCE[x.dtype])
         jobs[f"{name}/{index}"] = as_job(form, owner, x, backward)
-    if is_netvlad:
-        for step, routes in enumerate(baselines.floor_routes(x.float(), layer.num_clusters, backward)):
-            jobs |= {f"product {step}/{index}": job for index, job in enumerate(routes)}
+    if not is_netvlad:
+        floors.clear()
+    for floor, features in floors.items():
+        for step, routes in enumerate(baselines.floor_routes(features, layer.num_clusters, backward)):
+            jobs |= {f"{floor} {step}/{index}": job for index, job in enumerate(routes)}
 
     times: dict[str, float] = {}
     fastest: dict[str, Job] = {}
     for key, milliseconds in sorted(interleave(jobs).items(), key=lambda item: -item[1]):
         name = key.split("/")[0]
         times[name], fastest[name] = milliseconds, jobs[key]
-    if is_netvlad:
-        times["floor"] = sum(times.pop(name) for name in list(times) if name.startswith("product"))
+    for floor in floors:
+        times[floor] = sum(times.pop(name) for name in list(times) if name.startswith(floor))
     output = x.element_size() * len(x) * layer.out_features
     return Result(times, {name: (peak_bytes(fastest[name]) - output) / x.nbytes for name in ("ours", "compiled")})
 
@@ -102,8 +117,9 @@ def report(title: str, results: dict[Shape, Result]) -> None:
         row |= {
             f"{name} / ours": times[name] / times["ours"] for name in ("compiled", "matmul", "loop") if name in times
         }
-        if "floor" in times:
-            row["ours / floor"] = times["ours"] / times["floor"]
+        row |= {f"ours / {name}": times["ours"] / times[name] for name in ("floor", "bfloat16 floor") if name in times}
+        if "ours, rounded" in times:
+            row["compiled / ours, rounded"] = times["compiled"] / times["ours, rounded"]
         rows.append(row | {f"memory, {name}": peak for name, peak in memory.items()})
     ratios = [name for name in rows[0] if " / " in name]
     rows.append({"B, D, N, K": "geometric mean"} | {name: geometric_mean(row[name] for row in rows) for name in ratios})

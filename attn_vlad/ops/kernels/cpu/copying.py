@@ -1,12 +1,15 @@
 """Copies between a tensor and a thread's own matrices. Only these know of dtypes, memory orders and ragged ends."""
 
-from functools import cache, partial
+from functools import cache
 
 import torch
 
 from . import floats, language
-from .language import Count, Function, Processor, Value, call, loop, minimum, shuffle, where
+from .language import Count, Function, Processor, Value, as_value, call, loop, minimum, shuffle, where
 from .matrices import Matrix, padded
+
+Kind = tuple[torch.dtype, bool]
+"""A matrix's dtype, and whether it is transposed."""
 
 # A map's channels lie far apart, so the processor does not guess which is read next.
 _PREFETCHED_ROWS = 16
@@ -21,39 +24,53 @@ def load(target: Matrix, source: Matrix) -> None:
 
 def copy(target: Matrix, source: Matrix) -> None:
     """Copy all of `source`, and touch nothing else."""
-    if source.is_transposed:
+    if source.is_transposed or target.is_transposed:
         target, source = target.T, source.T
-    function = _compiled(language.PROCESSOR, target.dtype, source.dtype, target.is_transposed)
+    function = _compiled(language.PROCESSOR, (target.dtype, target.is_transposed), (source.dtype, source.is_transposed))
     call(function.address, target.start, target.stride, source.start, source.stride, source.rows, source.columns)
 
 
 @cache
-def _compiled(processor: Processor, target: torch.dtype, source: torch.dtype, transposes: bool) -> Function:
-    return Function(partial(_copy, target, source, transposes), 6)
+def _compiled(processor: Processor, target_kind: Kind, source_kind: Kind) -> Function:
+    def body(*arguments: Value) -> None:
+        target_start, target_stride, source_start, source_stride, rows, columns = arguments
+        target = Matrix(target_start, rows, columns, target_stride, target_kind[0], is_transposed=target_kind[1])
+        source = Matrix(source_start, rows, columns, source_stride, source_kind[0], is_transposed=source_kind[1])
+        if target.is_transposed or source.is_transposed:
+            _copy_blocks(target, source)
+        else:
+            _copy_rows(target, source)
+
+    return Function(body, 6)
 
 
-def _copy(target_dtype: torch.dtype, source_dtype: torch.dtype, transposes: bool, *arguments: Value) -> None:
-    target_start, target_stride, source_start, source_stride, rows, columns = arguments
-    source = Matrix(source_start, rows, columns, source_stride, source_dtype)
-    target = Matrix(target_start, rows, columns, target_stride, target_dtype, is_transposed=transposes)
+def _copy_rows(target: Matrix, source: Matrix) -> None:
     lanes = language.PROCESSOR.lanes
-    if not transposes:
-        whole_columns = columns - columns % lanes
-        for row in loop(0, rows):
-            for column in loop(0, whole_columns, lanes):
-                target.write_bits(row, column, _read_for(target, source, row, column, lanes))
-            _copy_singly(target[row], source[row], whole_columns)
-        return
+    whole_columns = source.columns - source.columns % lanes
+    for row in loop(0, source.rows):
+        for column in loop(0, whole_columns, lanes):
+            target.write_bits(row, column, _read_for(target, source, row, column, lanes))
+        _copy_singly(target[row], source[row], whole_columns)
+
+
+def _copy_blocks(target: Matrix, source: Matrix) -> None:
+    """The one that is not transposed is usually a tensor and not in cache, so the loops follow its rows."""
+    lanes, rows, columns = language.PROCESSOR.lanes, as_value(source.rows), source.columns
+    tensor = source if target.is_transposed else target
     block_rows, block_columns = _left_to_blocks(rows), _left_to_blocks(columns)
+
+    def vector_starts(matrix: Matrix, row: Value, column: Value) -> list[tuple[Value, Value]]:
+        return [(row, column + line) if matrix.is_transposed else (row + line, column) for line in range(lanes)]
+
     for next_row in loop(0, block_rows, lanes):
-        row = minimum(next_row, rows - lanes)
+        row = minimum(rows - lanes, next_row)
         for next_column in loop(0, block_columns, lanes):
-            column = minimum(next_column, columns - lanes)
-            for line in range(lanes):
-                source.prefetch(row + line + _PREFETCHED_ROWS, column)
-            block = [_read_for(target, source, row + line, column, lanes) for line in range(lanes)]
-            for line, vector in enumerate(_transposed(block)):
-                target.write_bits(row, column + line, vector)
+            column = minimum(columns - lanes, next_column)
+            for start in vector_starts(tensor, row + _PREFETCHED_ROWS, column):
+                tensor.prefetch(*start)
+            block = [_read_for(target, source, *start, lanes) for start in vector_starts(source, row, column)]
+            for start, vector in zip(vector_starts(target, row, column), _transposed(block), strict=True):
+                target.write_bits(*start, vector)
         _copy_singly(target.part(row, lanes), source.part(row, lanes), block_columns)
     _copy_singly(target.part(block_rows, rows - block_rows), source.part(block_rows, rows - block_rows), 0)
 

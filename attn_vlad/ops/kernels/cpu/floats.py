@@ -5,6 +5,7 @@ import math
 import torch
 from llvmlite import ir
 
+from . import language
 from .language import FLOAT, Number, Value, as_type, builder, intrinsic, maximum, where, with_lanes_of
 
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
@@ -47,6 +48,14 @@ def narrow(value: ir.Value, dtype: torch.dtype) -> ir.Value:
     is_odd = code.and_(code.lshr(bits, sixteen), as_type(1, kind))
     rounded = code.lshr(code.add(code.add(bits, as_type(0x7FFF, kind)), is_odd), sixteen)
     return code.trunc(code.select(code.fcmp_unordered("uno", value, value), as_type(0x7FC0, kind), rounded), stored)
+
+
+def narrow_quickly(value: ir.Value, dtype: torch.dtype) -> ir.Value:
+    """Like `narrow`, but subnormal numbers may become zero."""
+    if dtype != torch.bfloat16 or not language.PROCESSOR.multiplies_bfloat16:
+        return narrow(value, dtype)
+    rounded = builder().fptrunc(value, with_lanes_of(value, _Bfloat()))
+    return builder().bitcast(rounded, with_lanes_of(value, _INT16))
 
 
 def pair(first: Value, second: Number) -> Value:

@@ -116,7 +116,8 @@ class Matrix(Elements):
         return floats.widen(self.read_bits(row, column, lanes).node, self.dtype)
 
     def write(self, row: Count, column: Count, value: Number, lanes: int) -> None:
-        self.write_bits(row, column, Value(floats.narrow(as_type(value, _repeated(FLOAT, lanes)), self.dtype)))
+        stored = floats.narrow_quickly(as_type(value, _repeated(FLOAT, lanes)), self.dtype)
+        self.write_bits(row, column, Value(stored))
 
     def read_bits(self, row: Count, column: Count, lanes: int) -> Value:
         kind = _repeated(floats.STORED_AS[self.dtype], lanes)

@@ -115,7 +115,10 @@ def loaded(scratch: Arena, source: Matrix, dtype: torch.dtype = torch.float32) -
     """A padded copy."""
     room = source.rows if isinstance(source.rows, int) else source.room
     target = scratch.matrix(room, source.columns, dtype).part(0, source.rows)
-    load(target, source)
+    if source.has_whole_vectors:
+        target[...] = source
+    else:
+        load(target, source)
     return target
 
 

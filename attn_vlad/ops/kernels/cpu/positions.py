@@ -13,7 +13,7 @@ from .operands import Operands, Record, loaded
 from .packing import Packer
 from .product import multiply
 
-# Positions. Multiples of the product's 6 rows and of the copy's blocks. The backward pass holds x and its gradient in cache.
+# Positions. Multiples of the product's 6 and 8 rows. The backward pass holds x and its gradient in cache.
 FORWARD_TILE, BACKWARD_TILE = 240, 120
 
 
@@ -29,7 +29,7 @@ def reciprocal(norm: Value) -> Value:
 class Tile:
     """The descriptors [count,D] of some positions, and the factors on their assignments.
 
-    The descriptors keep their lengths, since a unit vector would have to be rounded. The small matrices take `inverses`.
+    The descriptors keep their lengths, since unit vectors would be rounded. The small matrices take the `inverses`.
     """
 
     def __init__(self, operands: Operands, scratch: Arena, packer: Packer, size: int) -> None:
@@ -129,7 +129,7 @@ class Assignment:
             multiply(record.covariance, scaled.T, scaled, add=continues)
 
     def _share_out(self, position: Count, assignments: Elements) -> None:
-        """The masses are those of the rounded shares, so that the rounding cancels between the sums and the centroids."""
+        """The masses are those of the rounded shares, whose rounding then cancels between sums and centroids."""
         inverse, shares = self.tile.inverses[0, position], self.shares[position]
         shares[...] = assignments * inverse
         # A descriptor without a direction has no shares, but has mass all the same.
