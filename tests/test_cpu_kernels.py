@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attn_vlad as av
 from attn_vlad.ops.kernels import planner, support
+from benchmarks.layers import baselines
 
 from .cases import LAYERS, assert_same, cases, perturb, run
 from .kernels.examples import clustered
@@ -176,9 +177,13 @@ def test_tokens_of_whole_vectors_are_used_where_they_lie(normalize, passes):
 
 
 @pytest.mark.parametrize("dim", [20, 32])
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_narrow_features_and_weights_are_rounded_only_on_their_way_out(dtype, dim, passes, monkeypatch):
-    monkeypatch.setattr(language, "PROCESSOR", language.PROCESSOR._replace(multiplies_bfloat16=False))
+@pytest.mark.parametrize(
+    ("dtype", "processor"),
+    [(torch.bfloat16, PROCESSORS[0]), (torch.bfloat16, PROCESSORS[1]), (torch.float16, language.PROCESSOR)],
+    ids=["bfloat16-avx2", "bfloat16-avx512", "float16"],
+)
+def test_narrow_features_and_weights_cost_at_most_their_own_precision(dtype, processor, dim, passes, monkeypatch):
+    monkeypatch.setattr(language, "PROCESSOR", processor)
     layer, x = perturb(av.NetVLAD(dim, 3)).to(dtype), torch.randn(3, 11, dim, dtype=dtype)
     layer.assign.float()
     expected = run(layer, "reference", x, dtype=torch.float64)
@@ -216,7 +221,9 @@ def test_bfloat16_tokens_are_used_where_they_lie_and_left_alone(dtype):
     x = fenced_copy(torch.randn(2, 132, 35).bfloat16()[:, 1:, 3:])  # An odd start and stride.
     before = x.clone()
     with fenced_buffers():
-        assert_same(run(layer, "auto", x), run(layer, "reference", x, dtype=torch.float64), 2**-7)
+        found = run(layer, "auto", x)
+    # The floor is for the bias, whose gradient nearly cancels.
+    assert_same(found, run(layer, "reference", x, dtype=torch.float64), 1e-2, floor=0.5)
     assert torch.equal(x, before)
 
 
@@ -232,6 +239,15 @@ def test_bfloat16_products_keep_the_precision_of_tight_clusters(name):
     layer.assign.weight.data = layer.assign.weight.bfloat16().float()
     rounded = run(layer, "reference", x, dtype=torch.float64)["output"]
     assert cosine_similarity(rounded, expected["output"]).min() < 0.9995, "this input would not show the rounding"
+
+
+@pytest.mark.usefixtures("bfloat16_products")
+def test_bfloat16_gradients_on_real_features_are_as_good_as_the_eager_snippets(real_features):
+    layer, x = av.NetVLAD(real_features.shape[1], 32).init_from_data(real_features[2:]), real_features[:2].bfloat16()
+    found, exact = run(layer, "auto", x), run(layer, "reference", x, dtype=torch.float64)
+    eager = run(layer, "auto", x, form=torch.autocast("cpu")(lambda layer, x, *_: baselines.matmul(layer, x)))
+    for name, value in exact.items():
+        assert (found[name] - value).norm() <= max(0.005 * value.norm(), 2 * (eager[name] - value).norm()), name
 
 
 def test_many_equal_positions_are_not_rounded_away():
