@@ -74,9 +74,9 @@ def bfloat16_products(monkeypatch):
     yield
     assert sources
     if HAS_BFLOAT16:
-        paired = product._compiled(processor, True)
-        assert "dpbf16ps" in paired.source
-        assert all(str(paired.address) in source for source in sources)
+        paired = [product._compiled(processor, vectors, True) for vectors in range(1, 5)]
+        assert all(any(str(function.address) in source for function in paired) for source in sources)
+        assert all("dpbf16ps" in function.source for function in paired)
 
 
 @contextmanager
@@ -235,6 +235,7 @@ def test_bfloat16_products_keep_the_precision_of_tight_clusters(name):
     layer, x = perturb(LAYERS[name](256, 64).init_from_data(fitted), 1e-3), x.bfloat16()
     found, expected = run(layer, "auto", x), run(layer, "reference", x, dtype=torch.float64)
     assert cosine_similarity(found["output"].double(), expected["output"]).min() >= 0.9995
+    assert (found["output"] - expected["output"]).norm() <= 2**-8 * expected["output"].norm()
     assert_same(found, expected, 6e-2, floor=0.5)
     layer.assign.weight.data = layer.assign.weight.bfloat16().float()
     rounded = run(layer, "reference", x, dtype=torch.float64)["output"]
@@ -320,7 +321,8 @@ def test_exponentials_are_within_two_roundings(ours, exact, last):
 def test_the_product_keeps_its_sums_in_registers(name, processor, instruction, register, monkeypatch):
     target = PROCESSORS[processor]._replace(name=name, features="")
     monkeypatch.setattr(language, "PROCESSOR", target)
-    module, machine = language.optimise(product._compiled(target, instruction == "vdpbf16ps").source, target)
+    function = product._compiled(target, target.registers // 8, instruction == "vdpbf16ps")
+    module, machine = language.optimise(function.source, target)
     assembly = machine.emit_assembly(module)
     loop = max(assembly.split(".LBB"), key=lambda block: block.count(instruction))
     assert len(re.findall(rf"{instruction}.*%{register}", loop)) == 6 * target.registers // 8

@@ -1,4 +1,4 @@
-"""Copies between a tensor and a thread's own matrices. Only these know of dtypes, memory orders and ragged ends."""
+"""Copies between a tensor and a thread's own matrices. Only these know of memory orders and ragged ends."""
 
 from functools import cache
 

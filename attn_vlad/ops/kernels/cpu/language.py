@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 INTEGER, FLOAT, POINTER = ir.IntType(64), ir.FloatType(), ir.PointerType()
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
@@ -259,6 +260,9 @@ def _arithmetic(on_integers: str, on_floats: str, first: Any, second: Any) -> An
         return NotImplemented
     left, right = _of_one_type(first, second)
     if left.type == INTEGER:
+        # Most indices hold such steps, and LLVM takes longer to remove them than we take to leave them out.
+        if isinstance(second, int) and second == _NEUTRAL[on_integers]:
+            return first
         return Value(getattr(builder(), on_integers)(left, right))
     # A product and a sum may become one instruction. Nothing else may change, so NaN still spreads.
     return Value(getattr(builder(), on_floats)(left, right, flags=["contract"]))

@@ -1,4 +1,4 @@
-"""The operands of the large products, in the form that `multiply` takes. Only this knows which dtype they have."""
+"""The operands of the large products, in the form that `multiply` takes. Their dtype is chosen here."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ class Packer:
         return replace(loaded(self._scratch, pairs.T), holds_pairs=True)
 
     def exact_right(self, matrix: Matrix) -> list[Matrix]:
-        """Right operands that add up to the transposed `matrix`: it rounded, and what rounding took from it."""
+        """Right operands that add up to the transposed `matrix`: the rounded one, and what rounding took from it."""
         if not self.rounds or matrix.dtype == self.dtype:
             return [self.right(matrix.T)]
         exact = readable(self._scratch, matrix)
