@@ -42,7 +42,7 @@ SHAPES = [
     Shape(1, 2048, 49, 64),
     # No tuning has seen these.
     Shape(5, 320, 777, 24),
-    Shape(12, 1024, 577, 48, "tokens"),
+    Shape(10, 1024, 677, 40, "tokens"),
     Shape(3, 1280, 100, 32),
 ]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}

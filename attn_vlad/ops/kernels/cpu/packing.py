@@ -1,6 +1,7 @@
 """The operands of the large products, in the form that `multiply` takes. Their dtype is chosen here."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -67,5 +68,5 @@ class Packer:
         return replace(target, rows=_half(source.rows), holds_pairs=True)
 
 
-def _half[T: Count](count: T) -> T:
+def _half(count: Any) -> Any:
     return (count + 1) // 2

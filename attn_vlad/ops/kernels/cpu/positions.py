@@ -241,6 +241,7 @@ class AssignmentBackward:
         multiply(result, self.shares.part(0, count), self.d_sums_by_cluster)
         for name, d_product in d_products.items():
             multiply(result, d_product, self.parameters[name], add=True)
+        # x and its gradient have whole vectors alike, so this never overwrites x itself.
         finished = target if target.has_whole_vectors else descriptors
         for position in loop(0, count):
             descriptor, d_descriptor = descriptors[position], result[position]
