@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 INTEGER, FLOAT, POINTER = ir.IntType(64), ir.FloatType(), ir.PointerType()
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
@@ -20,12 +21,15 @@ class Processor(NamedTuple):
     lanes: int
     """The float32 values in one register."""
     registers: int
+    multiplies_bfloat16: bool
 
 
 def host() -> Processor:
     features = binding.get_host_cpu_features()
     lanes, registers = (16, 32) if features.get("avx512bw") else (8, 16)
-    return Processor(binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+    # Intel's processors with AMX have the instruction too, but are reported to run it slower than float32's.
+    multiplies_bfloat16 = bool(features.get("avx512bf16")) and not features.get("amx-bf16")
+    return Processor(binding.get_host_cpu_name(), features.flatten(), lanes, registers, multiplies_bfloat16)
 
 
 PROCESSOR = host()
@@ -116,7 +120,7 @@ def loop(start: Count, stop: Count, step: Count = 1) -> Iterator[Count]:
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
         yield start
         return
-    code, counter = builder(), Variable(Value(as_type(start, INTEGER)))
+    code, counter = builder(), Variable(as_value(start))
     test, body, end = (code.append_basic_block() for _ in range(3))
     code.branch(test)
     code.position_at_end(test)
@@ -187,6 +191,10 @@ def as_type(number: Number, kind: ir.Type) -> ir.Value:
     return builder().shuffle_vector(lone.node, lone.node, zeros)
 
 
+def as_value(count: Count) -> Value:
+    return Value(as_type(count, INTEGER))
+
+
 def with_lanes_of(model: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, model.type.count) if isinstance(model.type, ir.VectorType) else element
 
@@ -252,6 +260,9 @@ def _arithmetic(on_integers: str, on_floats: str, first: Any, second: Any) -> An
         return NotImplemented
     left, right = _of_one_type(first, second)
     if left.type == INTEGER:
+        # Most indices hold such steps, and LLVM takes longer to remove them than we take to leave them out.
+        if isinstance(second, int) and second == _NEUTRAL[on_integers]:
+            return first
         return Value(getattr(builder(), on_integers)(left, right))
     # A product and a sum may become one instruction. Nothing else may change, so NaN still spreads.
     return Value(getattr(builder(), on_floats)(left, right, flags=["contract"]))

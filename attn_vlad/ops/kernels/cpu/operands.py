@@ -111,11 +111,14 @@ class Operands:
         return Matrix(address, rows, columns, columns, self.formula.dtype(name))
 
 
-def loaded(scratch: Arena, source: Matrix) -> Matrix:
-    """A padded float32 copy."""
-    assert isinstance(source.rows, int)
-    target = scratch.matrix(source.rows, source.columns)
-    load(target, source)
+def loaded(scratch: Arena, source: Matrix, dtype: torch.dtype = torch.float32) -> Matrix:
+    """A padded copy."""
+    room = source.rows if isinstance(source.rows, int) else source.room
+    target = scratch.matrix(room, source.columns, dtype).part(0, source.rows)
+    if source.has_whole_vectors:
+        target[...] = source
+    else:
+        load(target, source)
     return target
 
 
