@@ -32,6 +32,8 @@ from .kernels.examples import clustered
 if not support.SUITS_CPU:
     pytest.skip("the CPU's kernels are for Linux on x86-64", allow_module_level=True)
 
+from llvmlite import ir
+
 from attn_vlad.ops.kernels.cpu import copying, floats, language, plan, product
 from attn_vlad.ops.kernels.cpu.matrices import Matrix
 
@@ -59,11 +61,28 @@ def passes(monkeypatch):
     return counted
 
 
+def add_paired_products_in_float32(sums, left, right):
+    """What `vdpbf16ps` does: each lane gains the product of its high halves, and then that of its low ones."""
+    code, bits = language.builder(), ir.VectorType(ir.IntType(32), 16)
+
+    def halves(pairs):
+        pairs = code.bitcast(pairs.node, bits)
+        high, low = code.and_(pairs, language.as_type(-65536, bits)), code.shl(pairs, language.as_type(16, bits))
+        return [language.Value(code.bitcast(half, sums.node.type)) for half in (high, low)]
+
+    for first, second in zip(halves(left), halves(right), strict=True):
+        sums += first * second
+    return sums
+
+
 @pytest.fixture
 def bfloat16_products(monkeypatch):
-    """Checks that the kernels which ran multiply in bfloat16 if the processor can, however slowly."""
-    processor = language.PROCESSOR._replace(multiplies_bfloat16=HAS_BFLOAT16)
+    """The kernels multiply in bfloat16, with stand-ins for the two instructions if this processor lacks them."""
+    processor = PROCESSORS[1]._replace(multiplies_bfloat16=True)
     monkeypatch.setattr(language, "PROCESSOR", processor)
+    if not HAS_BFLOAT16:
+        monkeypatch.setattr(floats, "add_paired_products", add_paired_products_in_float32)
+        monkeypatch.setattr(floats, "narrow_quickly", floats.narrow)
     sources, original = [], plan.Plan._run
 
     def record(self, kernel, *arguments):
@@ -72,11 +91,9 @@ def bfloat16_products(monkeypatch):
 
     monkeypatch.setattr(plan.Plan, "_run", record)
     yield
+    paired = [product._compiled(processor, vectors, True) for vectors in range(1, 5)]
     assert sources
-    if HAS_BFLOAT16:
-        paired = [product._compiled(processor, vectors, True) for vectors in range(1, 5)]
-        assert all(any(str(function.address) in source for function in paired) for source in sources)
-        assert all("dpbf16ps" in function.source for function in paired)
+    assert all(any(str(function.address) in source for function in paired) for source in sources)
 
 
 @contextmanager

@@ -35,7 +35,9 @@ def graphs_for(case: Case) -> dict[str, Job]:
     for rule, candidates in CANDIDATES.items():
         for candidate in candidates:
             try:
-                graphs[f"{rule} {candidate}"] = graph_with(job, {rule: mock.Mock(return_value=tuning.Tiles(*candidate))})
+                graphs[f"{rule} {candidate}"] = graph_with(
+                    job, {rule: mock.Mock(return_value=tuning.Tiles(*candidate))}
+                )
             except UserWarning as fault:
                 print(f"{rule} {candidate} on {case.shape}: {fault}")
     # A graph does not keep its inputs alive, but the job does.

@@ -1,7 +1,7 @@
 """The operands of the large products, in the form that `multiply` takes. Their dtype is chosen here."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -41,7 +41,7 @@ class Packer:
         if not self.rounds or matrix.dtype == self.dtype:
             return [self.right(matrix.T)]
         exact = readable(self._scratch, matrix)
-        high, low = self.rounded(exact), self._scratch.matrix(exact.rows, exact.columns, self.dtype)
+        high, low = self.rounded(exact), self._scratch.matrix(cast(int, exact.rows), exact.columns, self.dtype)
         low[...] = exact - high
         return [self.right(high.T), self.right(low.T)]
 

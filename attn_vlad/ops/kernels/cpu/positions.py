@@ -193,10 +193,10 @@ class AssignmentBackward:
         d_products = {"weight": self.d_scores.part(0, count)}
         if self.formula.has("covariance_projection"):
             d_products["covariance_projection"] = packer.rounded(self.d_projections.part(0, count))
-        if trained := [name for name in d_products if name in gradients]:
+        if trained := [(gradients[name], d_product) for name, d_product in d_products.items() if name in gradients]:
             by_position = packer.right(descriptors)
-            for name in trained:
-                multiply(gradients[name], packer.left(d_products[name].T), by_position, add=True)
+            for gradient, d_product in trained:
+                multiply(gradient, packer.left(d_product.T), by_position, add=True)
         if "x" in self.formula.wanted:
             self._write_x_gradient(self.operands.x_gradient(sample).part(first, count), descriptors, d_products)
 

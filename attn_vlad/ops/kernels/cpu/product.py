@@ -14,7 +14,10 @@ AddProduct = Callable[[Value, Value, Value], Value]
 
 # A block of the result stays in registers. By their number, these are its widths in vectors and the heights for each.
 # Narrower and lower ones take what is left over.
-_BLOCKS = {16: {2: (6, 4, 2, 1), 1: (6, 4, 2, 1)}, 32: {4: (6, 4, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 4, 1)}}
+_BLOCKS: dict[int, dict[int, tuple[int, ...]]] = {
+    16: {2: (6, 4, 2, 1), 1: (6, 4, 2, 1)},
+    32: {4: (6, 4, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 4, 1)},
+}
 # So much of the right operand stays in the first-level cache while all rows pass by it.
 _PANEL_BYTES = 16384
 
