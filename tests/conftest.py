@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 # Without a GPU the kernels run under Triton's interpreter, which must be chosen before Triton loads.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Some mirrors of the Hub set a timeout of years, which overflows in its HTTP client.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > 600:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 
 from attn_vlad.backbones.base import BACKBONES
 from attn_vlad.layers import POOLS

@@ -91,6 +91,10 @@ def test_the_kernels_take_the_sums(name, monkeypatch):
     results, original = [], kernels.pool
     monkeypatch.setattr(kernels, "pool", lambda *a, **k: results.append(original(*a, **k)) or results[-1])
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        from .kernels import interpreter
+
+        interpreter.check_bounds(monkeypatch)
     pool, x = build(name, backend="triton").to(device), bursty(2, 12, dtype=torch.float32).to(device)
     mask = torch.rand(2, 12, device=device) > 0.2
     found, pool.backend = pool(x, mask), "reference"

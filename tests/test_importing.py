@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torchvision.transforms import functional as tv
 
 import attn_vlad as av
+from attn_vlad.models.importing.reading import read_checkpoint
 
 from .checkpoints import CLUSTERS, Original
 from .photos import frame, write_photos
@@ -171,6 +172,8 @@ def test_unknown_truncated_and_scripted_files_are_refused(small, tmp_path, monke
     torch.save(small.state("trunk.", "vlad."), "unknown.pth")
     torch.save({"state_dict": small.state(None, "pool."), "hook": Payload()}, "scripted.pth")
     torch.save(small.trunk, "whole.pth")
+    torch.save({"hook": Payload()}, "old scripted.pth", _use_new_zipfile_serialization=False)
+    torch.save(small.trunk, "old whole.pth", _use_new_zipfile_serialization=False)
     torch.save({"model": small.state(None, "pool.")}, "wrapped.pth")
     (tmp_path / "pickle.pth").write_bytes(pickle.dumps(Payload(), 2))
     (tmp_path / "cut.pth").write_bytes((tmp_path / "unknown.pth").read_bytes()[:-999])
@@ -178,6 +181,8 @@ def test_unknown_truncated_and_scripted_files_are_refused(small, tmp_path, monke
     messages = {
         "unknown": r"Expected one of the keys pool.centroids.*Found trunk.0.weight",
         "scripted": "code would have to run.*mkdir",
+        "old scripted": "code would have to run.*mkdir",
+        "old whole": "code would have to run",
         "pickle": "code would have to run",
         "whole": "code would have to run.*Sequential",
         "wrapped": r"state_dict.*found \['model'\]",
@@ -188,6 +193,24 @@ def test_unknown_truncated_and_scripted_files_are_refused(small, tmp_path, monke
         with pytest.raises(ValueError, match=message):
             av.import_checkpoint(f"{name}.pth")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_old_format_keeps_dtypes_views_and_parameters(tmp_path):
+    shared = torch.randn(4, 6)
+    state = {"turned": shared.T, "part": shared[1:, ::2], "learnt": torch.nn.Parameter(torch.randn(3))}
+    state |= {"none": torch.ones(0), "steps": torch.tensor(7)}
+    state |= {str(dtype): torch.arange(3).to(dtype) for dtype in (torch.half, torch.bfloat16, torch.double, torch.bool)}
+    content = {"state_dict": state, "num_pcs": 5, "optimizer": {"state": {0: {"moment": shared}}}} | RECALLS
+    torch.save(content, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    found = read_checkpoint(tmp_path / "old.pth")
+    torch.testing.assert_close(found.tensors, state, atol=0, rtol=0)
+    assert found.beside["num_pcs"] == 5
+
+    whole = (tmp_path / "old.pth").read_bytes()
+    for length in range(0, len(whole), 7):
+        (tmp_path / "cut.pth").write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"truncated|damaged"):
+            read_checkpoint(tmp_path / "cut.pth")
 
 
 def test_files_from_numpy_1_and_in_torch_s_old_format(small, tmp_path):

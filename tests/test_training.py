@@ -166,7 +166,8 @@ def test_a_named_recipe_gives_defaults_and_evaluation_alone_repeats_its_metrics(
     assert (run["epochs"], run["accumulate"], run["frozen_epochs"], run["backbone_lr"]) == (2, 4, 0, 4e-3)
     assert (run["sample shape"], run["augmentation"]["rand_augment"]) == ([3, 32, 64], 9)
     evaluated = run_here(*common, "--evaluate", tmp_path / "run/model", "-o", tmp_path / "unused")
-    assert evaluated.strip() == trained.split(", model in")[0]
+    # Evaluation does not read the training photos, of which one is broken.
+    assert evaluated.strip() == trained.split(", unreadable files skipped: 1, model in")[0]
     assert not (tmp_path / "unused").exists()
     for name in "102":
         write_photos(tmp_path / "other" / f"class {name}", range(5))

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ...extras import require
+from .old_format import load_old_format
 
 type Tensors = dict[str, Tensor]
 
@@ -46,15 +47,13 @@ def read_checkpoint(path: Path) -> Contents:
     if path.suffix.lower() == ".mat":
         return _read_matlab(path)
     try:
-        with torch.serialization.safe_globals(_NUMPY_VALUES):
-            is_safetensors = path.suffix.lower() == ".safetensors"
-            content = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        content = _load(path)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} is damaged, or holds objects whose code would have to run; expected tensors and plain values, as "
             f"from torch.save(model.state_dict(), ...){_first_object(error)}"
         ) from None
-    except Exception as error:  # Both readers raise all kinds of errors on damaged files.
+    except Exception as error:  # The readers raise all kinds of errors on damaged files.
         raise ValueError(f"{path} is truncated, or is not a PyTorch checkpoint: {error!r}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}; expected a state dict")
@@ -83,6 +82,17 @@ def read_openibl_whitening(path: Path) -> Tensors:
         raise ValueError(f"{path}: U {list(axes.shape)} fits neither mu {list(mean.shape)} nor lams")
     weight = axes.mul_(variances.flatten().rsqrt()).T
     return {"weight": weight, "bias": -(weight @ mean.flatten())}
+
+
+def _load(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return load_file(path)
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    if not is_zip:
+        return load_old_format(path)
+    with torch.serialization.safe_globals(_NUMPY_VALUES):
+        return torch.load(path, "cpu", weights_only=True)
 
 
 def _first_object(error: Exception) -> str:
