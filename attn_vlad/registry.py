@@ -40,7 +40,13 @@ class Registry[T]:
         """A name only ever chooses among what the program or an installed package has registered."""
         if name not in self._classes:
             for entry in entry_points(group=self._group, name=name):
-                self.register(name)(entry.load())
+                try:
+                    loaded = entry.load()
+                except Exception as error:  # Importing runs that package's code.
+                    raise ValueError(
+                        f"the {self._kind} {name!r} comes from {entry.value}, which failed to import: {error!r}"
+                    ) from error
+                self.register(name)(loaded)
         if name not in self._classes:
             raise NotRegisteredError(
                 f"the {self._kind} {name!r} is not registered: expected one of {self.names()}. For another, import the "

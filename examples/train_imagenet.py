@@ -3,7 +3,7 @@
     python examples/train_imagenet.py --data DIR --pool attn_vlad
     torchrun --nproc-per-node 8 examples/train_imagenet.py --data DIR --backbone resnet50 --batch-size 1024
 
-DIR holds train/ and val/. If it holds the class folders themselves, a tenth of the images is held out.
+DIR holds train/ and val/. If it holds the class folders themselves, about a tenth of the images is held out.
 ImageNet, from Kaggle or with its devkit, and Tiny ImageNet are read as downloaded.
 """
 

@@ -1,6 +1,5 @@
 """The `attn-vlad` command. It parses and prints; each command imports what it needs, so `--help` is instant."""
 
-import atexit
 import gc
 import os
 import sys
@@ -13,9 +12,8 @@ from .output import say, set_up_terminal
 
 
 def start() -> None:
-    """`main` in a process of its own. Garbage collection at import and exit takes a third of a short command."""
+    """`main` in a process of its own. Collecting garbage less often shortens the imports."""
     gc.set_threshold(20_000, 50)
-    atexit.register(gc.freeze)
     main()
 
 

@@ -54,7 +54,8 @@ def classification_splits(root: Path) -> tuple[Labelled, Labelled]:
     if layout.validation is None:
         # By name, so that no photo changes sides when others are added.
         held_out = torch.tensor([zlib.crc32(ascii(file.parts[-2:]).encode()) % 10 == 0 for file in training.files])
-        training, validation, source = training.where(~held_out), training.where(held_out), "a tenth, held out"
+        training, validation = training.where(~held_out), training.where(held_out)
+        source = "about a tenth, held out"
     elif _is_flat(layout.validation):
         validation, source = _by_label_file(layout.validation, root, training.classes)
     else:

@@ -22,7 +22,6 @@ _SAMPLES = [
     "coins.png",
     "grass.png",
     "gravel.png",
-    "hubble_deep_field.jpg",
     "ihc.png",
     "moon.png",
     "motorcycle_left.png",
