@@ -274,6 +274,14 @@ def test_an_empty_video_ends_in_our_line_alone():
     assert result.stdout + result.stderr == "error: empty.mp4: no frame of it can be decoded\n"
 
 
+def test_a_command_that_has_loaded_timm_ends_in_silence():
+    """Triton comes with it, and lists its objects as leaked unless the garbage collector runs at exit."""
+    program = "import timm; from attn_vlad.cli import start; start()"
+    result = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True, check=True)
+    assert result.stderr == ""
+    assert "..." not in result.stdout.partition("Commands:")[2]
+
+
 def test_help_does_not_load_torch():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "attn_vlad", "--help"], capture_output=True, text=True

@@ -61,6 +61,10 @@ def test_the_docs_pool_trains_saves_reloads_indexes_and_exports_from_the_command
     assert "the pool 'attentive' is not registered" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert "damaged" not in refused.stderr
+    (tmp_path / "my_package.py").write_text("import a_missing_library")
+    *_, last_line = run("-m", "attn_vlad", "predict", model, query).stderr.splitlines()
+    assert "comes from my_package:AttentivePool, which failed to import" in last_line
+    assert "damaged" not in last_line
 
 
 class Tempered(av.NetVLAD):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..retrieval.outputs.hloc_names import Names
 
 app = typer.Typer(
-    help="Photo search with VLAD descriptors.",
+    help="Search and classify photos with VLAD descriptors.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -50,7 +50,7 @@ def demo(
     report: Annotated[Path | None, typer.Option(help="Also write a page with pictures to this HTML file.")] = None,
     device: Device = None,
 ) -> None:
-    """Index some photos in a temporary folder, and find them from altered views."""
+    """Try a search. It indexes some photos in a temporary folder, and finds them from altered views."""
     import tempfile
 
     from ..data.folders import list_photos
@@ -237,7 +237,7 @@ def evaluate(
     rerank: Rerank = True,
     device: Device = None,
 ) -> None:
-    """Measure recall@N and mAP; with classes, also how far apart the classes lie."""
+    """Measure recall@N and mAP. With classes, it also tells how far apart they lie."""
     from ..data.folders import list_photos
     from ..retrieval.measuring import evaluation
 
@@ -313,7 +313,7 @@ def import_weights(
     use_exif: Annotated[bool, typer.Option("--use-exif", help="Turn photos upright, unlike the project.")] = False,
     num_ghosts: Annotated[int | None, typer.Option(help="The ghost clusters of a SuperVLAD that you trained.")] = None,
 ) -> None:
-    """Turn another project's weights into a model for `attn-vlad index --model`."""
+    """Convert another project's weights. The result is a model for `attn-vlad index --model`."""
     from ..models import Model, import_checkpoint
 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -338,7 +338,7 @@ def export(
     root: Root = None,
     device: Device = None,
 ) -> None:
-    """Write the model as ONNX, or an index's descriptors as .h5 for hloc."""
+    """Export a model or descriptors. A model becomes ONNX, and an index's descriptors .h5 for hloc."""
     from ..models import export_onnx, load_model
     from ..retrieval.outputs.hloc import write_descriptors
     from ..retrieval.outputs.hloc_names import Names
