@@ -2,7 +2,7 @@
 
 from ...reference import ROOT_KNEE
 from .copying import load
-from .language import Value, loop, sqrt, when
+from .language import Value, loop, sqrt
 from .matrices import Arena, Matrix, total
 from .operands import Operands, Record
 from .packing import Packer
@@ -49,8 +49,8 @@ class DotBackward:
         """Of θ and then of φ, transposed."""
         self.transposed = scratch.matrix(clusters, clusters)
 
-    def run(self, record: Record, d_sums: Matrix, counts_parameters: Value) -> None:
-        """Add to `d_sums` what follows from `self.gradient`, which is that of the branch's unit vector."""
+    def run(self, record: Record, d_sums: Matrix, first_row: Value, last_row: Value) -> None:
+        """Add what follows from `self.gradient`, the unit vector's, to `d_sums` and to those rows of `d_projection`."""
         gradient, width, packer = self.gradient, record.theta.columns, self.packer
         through_unit(gradient, record.signed_root)
         in_knees = record.correlation * (reciprocal(length(record.correlation)) / ROOT_KNEE)
@@ -62,8 +62,8 @@ class DotBackward:
         d_projected = packer.rounded(self.d_projected)
         multiply(d_sums, packer.left(d_projected.T), self.projection, add=True)
         if self.d_projection is not None:
-            with when(counts_parameters):
-                multiply(self.d_projection, d_projected, packer.right(record.sums), add=True)
+            share = first_row, last_row - first_row
+            multiply(self.d_projection.part(*share), d_projected.part(*share), packer.right(record.sums), add=True)
 
 
 def _slope_of_signed_root(z: Value) -> Value:

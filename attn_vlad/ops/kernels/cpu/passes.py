@@ -99,11 +99,11 @@ def _through_samples(operands: Operands, crew: Crew, scratch: Arena, gradients: 
         if formula.has("centroids"):
             for cluster in loop(0, formula.clusters):
                 assignment.d_masses[0, cluster] = -total(d_sums[cluster] * residuals.centroids[cluster])
-                if "centroids" in gradients:
-                    with when(crew.leads_team):
-                        gradients["centroids"][cluster] -= d_sums[cluster] * record.masses[0, cluster]
+        if "centroids" in gradients:
+            for cluster in loop(*crew.share_in_team(formula.clusters)):
+                gradients["centroids"][cluster] -= d_sums[cluster] * record.masses[0, cluster]
         if formula.has("dot_projection"):
-            dot.run(record, d_sums, counts_parameters=crew.leads_team)
+            dot.run(record, d_sums, *crew.share_in_team(2 * formula.width))
         if formula.has("covariance_projection"):
             covariance.run(record, assignment.d_covariance)
         assignment.start_sample(residuals.centroids if formula.has("centroids") else None)
