@@ -10,6 +10,10 @@ from torch.autograd import forward_ad
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 """The only class that all batch norms share: of every rank, lazy, synchronised, and timm's."""
 
+PICKLED_TENSOR = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
+PICKLED_PARAMETER = "torch._utils._rebuild_parameter"
+"""What a saved file calls to make each. We only compare these names; `tests/test_importing.py` reads such a file."""
+
 
 def is_transforming() -> bool:
     """Whether `torch.func` or forward mode is at work. Both need ops with derivative rules, and neither says so."""

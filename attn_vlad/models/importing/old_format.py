@@ -13,6 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.private import PICKLED_PARAMETER, PICKLED_TENSOR
+
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _DTYPES = {
     "DoubleStorage": torch.float64,
@@ -56,9 +58,9 @@ class _Unpickler(pickle.Unpickler):
             return OrderedDict
         if module in ("torch", "torch.cuda") and name in _DTYPES:
             return _DTYPES[name]
-        if path in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
+        if path in PICKLED_TENSOR:
             return lambda storage, offset, shape, strides, *_: _View(storage, offset, shape, strides)
-        if path == "torch._utils._rebuild_parameter":
+        if path == PICKLED_PARAMETER:
             return lambda view, *_: view
         if path in _SKIPPED:
             return lambda *_: _Skipped()
