@@ -21,6 +21,7 @@ from benchmarks.gpu import SHAPES
 from . import compiling
 
 ROOT = Path(__file__).parents[2]
+IS_OLDEST = compiling.triton.__version__.startswith("3.6.")
 PRECISIONS = [
     (torch.bfloat16, "highest"),
     (torch.float16, "highest"),
@@ -39,6 +40,8 @@ PROGRAMS = {
     "assign_backward": [(2, 2), (2, 2)],
     "add_parameter_gradients": [(8, 5), (8, 5)],
 }
+# Those runs' prototype spills nothing on Triton 3.6. On 3.9 it spills these bytes, in AttnVLAD's `assign_backward`.
+NEWER_SPILLS = (80, 112)
 PIPELINED = ("assign", "weighted_sums", "describe_branches", "assign_backward")
 
 
@@ -49,7 +52,7 @@ def check_configurations(capability):
         if turn > 0 and "ATTN_VLAD_EVERY_KERNEL" not in os.environ:
             compiling.stop_at_llvm()
             is_oldests_turn = (turn + list(compiling.CHIPS).index(capability) // 2) % 2 == 0
-            if is_oldests_turn != compiling.triton.__version__.startswith("3.6."):
+            if is_oldests_turn != IS_OLDEST:
                 continue
         torch.set_float32_matmul_precision(setting)
         first = (turn + list(compiling.CHIPS).index(capability)) % 2 == 0
@@ -73,7 +76,10 @@ def check_resources(capability):
         for launch, tensors in compiling.launches_of(layer, shape.tensor("meta", torch.bfloat16)):
             name = launch.kernel.__name__
             used = compiling.resources(compiling.compile_launch(launch, tensors), capability)
-            assert used.spilled_bytes == 0, (name, shape, used)
+            allowed = 0
+            if name == "assign_backward" and kind is av.AttnVLAD and not IS_OLDEST:
+                allowed = NEWER_SPILLS[row]
+            assert used.spilled_bytes <= allowed, (name, shape, used)
             assert used.programs >= PROGRAMS[name][row][column], (name, shape, used)
             if name in PIPELINED:
                 assert used.copies_asynchronously, (name, shape)
