@@ -20,6 +20,8 @@ from ..searching.searcher import Filters, Match
 from ..storing.summary import Progress, Tally
 from .hloc_names import Names, Photo
 
+_DESCRIPTORS_AT_ONCE = 256
+
 type Described = tuple[str, tuple[int, int], Tensor]
 """A name, a width and a height, and a descriptor."""
 
@@ -90,7 +92,7 @@ def write_descriptors(index: Index, path: Path, names: Names | None = None) -> i
 
 def _stored(index: Index, photos: list[Photo]) -> Iterator[Described]:
     # In short transactions, since a reader holds up the writer.
-    for chunk in chunks(photos, 256):
+    for chunk in chunks(photos, _DESCRIPTORS_AT_ONCE):
         with index.catalogue.transaction():
             present = _still_there(index, chunk)
             stored = index.searcher.stored([photo.row for photo in present], with_patches=False)
@@ -125,7 +127,8 @@ def _of_photos(
         return {*filters.rows, *sequences[photo.sequence][max(0, place - min_gap + 1) : place + min_gap]}
 
     shortlist = searcher.shortlist(k, rerank)
-    for chunk in chunks(photos, CHUNK):
+    # Queries that come together read their shared candidates once, but re-ranking many would hold up a writer.
+    for chunk in chunks(photos, CHUNK if shortlist else _DESCRIPTORS_AT_ONCE):
         with searcher.reading():
             present = _still_there(index, chunk)
             queries = searcher.stored([photo.row for photo in present], with_patches=shortlist > 0)
