@@ -94,7 +94,7 @@ def test_the_kernels_take_the_sums(name, monkeypatch):
     if device == "cpu":
         from .kernels import interpreter
 
-        interpreter.check_bounds(monkeypatch)
+        interpreter.mend(monkeypatch)
     pool, x = build(name, backend="triton").to(device), bursty(2, 12, dtype=torch.float32).to(device)
     mask = torch.rand(2, 12, device=device) > 0.2
     found, pool.backend = pool(x, mask), "reference"

@@ -31,6 +31,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(planner, "_warned", set())
     monkeypatch.setattr(traced, "_unsaved", set())
     if not GPU:
+        interpreter.mend(monkeypatch)
         interpreter.round_like_a_gpu(monkeypatch)
         interpreter.check_bounds(monkeypatch)
         interpreter.call_quickly(monkeypatch)

@@ -8,6 +8,25 @@ from triton.runtime import interpreter
 Builder = interpreter.InterpreterBuilder
 
 
+def mend(monkeypatch):
+    """Two faults of its own, which stop correct kernels."""
+    patch_tensor, splat = interpreter._patch_lang_tensor, Builder.create_splat
+
+    def patch_with_index(tensor, scope):
+        # Triton 3.6 calls `int` on an array of one element, which NumPy no longer allows.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def splat_truth(self, kind, value):
+        # A comparison of two scalars would be spread as integers, which Triton 3.9 then refuses as a mask.
+        if value.data.dtype == bool:
+            value = interpreter.TensorHandle(value.data, tl.int1)
+        return splat(self, kind, value)
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
+    monkeypatch.setattr(Builder, "create_splat", splat_truth)
+
+
 def round_like_a_gpu(monkeypatch):
     """Left alone, it truncates to bfloat16, and multiplies TF32 with all of float32's bits."""
     cast, dot = Builder.cast_impl, Builder.create_dot
@@ -46,8 +65,6 @@ def check_bounds(monkeypatch):
         return launch(self, *arguments, **options)
 
     def checked_mask(pointers, mask):
-        # The interpreter spreads a comparison of two scalars as integers, which Triton 3.9 then refuses as a mask.
-        mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
