@@ -64,18 +64,19 @@ def check_bounds(monkeypatch):
             extents.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()))
         return launch(self, *arguments, **options)
 
-    def checked_mask(pointers, mask):
+    def check(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             assert any(first <= low and high <= last for first, last in extents), "an access outside the tensors"
-        return mask
 
     def checked_load(self, pointers, mask, *rest):
-        return load(self, pointers, checked_mask(pointers, mask), *rest)
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
 
     def checked_store(self, pointers, values, mask, *rest):
-        return store(self, pointers, values, checked_mask(pointers, mask), *rest)
+        check(pointers, mask)
+        return store(self, pointers, values, mask, *rest)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_recording)
     monkeypatch.setattr(Builder, "create_masked_load", checked_load)
